@@ -9,7 +9,7 @@ from typing import Any
 
 import construct
 
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from wholeprog.encoding.bits import BitLayout, Field
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 
 ENTRY = BitLayout(
     8, FETCH=(0, 0), GET=(31, 2), GET_HI=(39, 32), LEVEL=(41, 41), LENGTH=(62, 42), SYNC=(63, 63)

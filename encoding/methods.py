@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from wholeprog.encoding.bits import BitLayout
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 
 HEADER = BitLayout(
     4, METHOD_ADDRESS=(11, 0), METHOD_SUBCHANNEL=(15, 13), METHOD_COUNT=(28, 16), SEC_OP=(31, 29)

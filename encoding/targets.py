@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 
 KIB = 1024
 WARP_SIZE = 32

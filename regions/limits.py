@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from math import prod
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import MAX_BLOCK_THREADS, MAX_STACK_BYTES, WARP_SIZE, Target, warps_that_fit
+from wholeprog.errors import PlanError
 from wholeprog.regions.kernel import KernelImage
 
 

@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from wholeprog.encoding.checks import checked_identity, checked_integer
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import (
     INSTRUCTION_BYTES,
     MAX_BARRIERS,
@@ -18,8 +16,10 @@ from wholeprog.encoding.targets import (
     Target,
     round_up,
 )
+from wholeprog.errors import PlanError
 from wholeprog.regions.kernel import KernelImage
 from wholeprog.regions.typed.resources import barrier_count
+from wholeprog.validation import checked_identity, checked_integer
 
 REGION_ALIGNMENT = 256
 

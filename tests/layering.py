@@ -8,8 +8,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 LAYERS = (
-    "encoding", "qmd", "regions", "cache", "device", "simulator", "driver", "plan", "image", "realize", "dsl",
-    "runtime", "analysis", "kernels", "tensor", "cli",
+    "errors", "validation", "dtypes", "files", "cache", "encoding", "figures", "qmd", "regions", "device",
+    "simulator", "driver", "plan", "image", "realize", "compiler", "dsl", "runtime", "analysis", "kernels",
+    "tensor", "pytorch", "triton", "cuda", "testing", "cli",
 )  # fmt: skip
 # A device sees bytes only.
 FORBIDDEN = {"simulator": {"regions"}, "driver": {"regions", "simulator"}}

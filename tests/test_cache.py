@@ -4,6 +4,7 @@ import stat
 import pytest
 
 from wholeprog import cache
+from wholeprog.files import replacing
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +42,7 @@ def test_keys_keep_their_parts_apart():
 def test_a_replaced_file_keeps_its_permissions(folder):
     path = folder / "private"
     path.touch(0o600)
-    with cache.replacing(path) as file:
+    with replacing(path) as file:
         file.write(b"new")
     assert (path.read_bytes(), stat.S_IMODE(path.stat().st_mode)) == (b"new", 0o600)
 
@@ -50,7 +51,7 @@ def test_a_pipe_is_written_to_and_stays_a_pipe(folder):
     path = folder / "pipe"
     os.mkfifo(path)
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        with cache.replacing(path, durable=True) as file:
+        with replacing(path, durable=True) as file:
             file.write(b"through")
         assert reader.read() == b"through"
     assert path.is_fifo()

@@ -7,8 +7,17 @@ from wholeprog.dsl.expressions import Expression, Scalar, table
 from wholeprog.dsl.module import Kernel, Module, compile, load
 from wholeprog.dsl.plan import Plan
 from wholeprog.dsl.schedule import Schedule, concurrent, declare, repeat, sequence
-from wholeprog.encoding.errors import DeviceError, DeviceFault, Error, PlanError
 from wholeprog.encoding.sass import assemble, disassemble
+from wholeprog.errors import (
+    CompileError,
+    DeviceError,
+    DeviceFault,
+    Error,
+    FileError,
+    PlanError,
+    PlanWarning,
+    SassError,
+)
 from wholeprog.image import Image
 from wholeprog.plan import Layout
 from wholeprog.runtime.arrays import DeviceArray
@@ -18,19 +27,23 @@ from wholeprog.runtime.program import Program
 
 __all__ = [
     "Buffer",
+    "CompileError",
     "Device",
     "DeviceArray",
     "DeviceError",
     "DeviceFault",
     "Error",
     "Expression",
+    "FileError",
     "Image",
     "Kernel",
     "Layout",
     "Module",
     "Plan",
     "PlanError",
+    "PlanWarning",
     "Program",
+    "SassError",
     "Scalar",
     "Schedule",
     "Submission",

@@ -1,15 +1,14 @@
-"""The checksummed disk cache, and the atomic file write that it shares with saved images."""
+"""The checksummed disk cache."""
 
 from __future__ import annotations
 
 import hashlib
 import os
-import secrets
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+
+from wholeprog.files import replacing
 
 __all__: list[str] = []
 
@@ -56,28 +55,6 @@ def cached(kind: str, key: str, build: Callable[[], bytes]) -> bytes:
         payload = build()
         store(kind, key, payload)
     return payload
-
-
-@contextmanager
-def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole. `durable` also waits for the disk."""
-    if path.exists() and not path.is_file():  # a pipe or /dev/null is written to, never replaced
-        with open(path, "wb") as file:
-            yield file
-        return
-    path = Path(os.path.realpath(path))
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with open(partial, "xb") as file:
-            yield file
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        with suppress(OSError):
-            shutil.copymode(path, partial)
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _checksum(key: str, payload: bytes) -> bytes:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.bits import Bits, bits, signed
 from wholeprog.encoding.sass.immediates import HiddenBitsError, put_number
 from wholeprog.encoding.sass.instruction import Access
@@ -23,6 +22,7 @@ from wholeprog.encoding.sass.operands import (
 )
 from wholeprog.encoding.sass.slots import DecoratedSlot, RegisterField, Slot, register_access
 from wholeprog.encoding.sass.syntax import parse_operand
+from wholeprog.errors import PlanError
 
 _BANK = bits(54, 5)
 _BANKS = 18

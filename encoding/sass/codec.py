@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.bits import Modifiers
 from wholeprog.encoding.sass.control import CONTROL_MASK, DECODED_CONTROLS, ENCODED_CONTROLS, check_types
 from wholeprog.encoding.sass.form import WORD_MASK, Form, Variant
@@ -29,6 +28,7 @@ from wholeprog.encoding.sass.slots import Operands, RegisterSlot, Slot
 from wholeprog.encoding.sass.syntax import kind_of
 from wholeprog.encoding.sass.table import Table, table_of
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, Target
+from wholeprog.errors import PlanError
 
 NO_LABELS: Mapping[str, int] = MappingProxyType({})
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from functools import cache
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.bits import Memo, bits
 from wholeprog.encoding.sass.instruction import MAX_STALL, SCOREBOARDS, Control
+from wholeprog.errors import PlanError
 
 MAX_STALL_WITHOUT_YIELD = 11  # nvdisasm calls a longer stall, or none at all, illegal unless it yields
 

@@ -8,7 +8,6 @@ from functools import cache, cached_property
 from itertools import pairwise, product
 from typing import NamedTuple
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.bits import Choice, Memo, Modifiers
 from wholeprog.encoding.sass.control import CONTROL_MASK, REUSE_MASK, ControlRules, control_rules
 from wholeprog.encoding.sass.immediates import TargetSlot
@@ -16,6 +15,7 @@ from wholeprog.encoding.sass.instruction import Access, FrozenDict
 from wholeprog.encoding.sass.isa import Isa
 from wholeprog.encoding.sass.operands import PT, Operand
 from wholeprog.encoding.sass.slots import Operands, PredicateSlot, Slot
+from wholeprog.errors import PlanError
 
 WORD_MASK = (1 << 128) - 1
 UNIFORM_BIT = 1 << 91  # set where a form reads a uniform register

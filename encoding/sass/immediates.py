@@ -7,13 +7,13 @@ import re
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.bits import Bits, bits, signed
 from wholeprog.encoding.sass.instruction import SCOREBOARDS
 from wholeprog.encoding.sass.operands import CodeOffset, Immediate, Label, Operand
 from wholeprog.encoding.sass.slots import Slot
 from wholeprog.encoding.sass.syntax import NUMBER, is_number, parse_integer, parse_operand
 from wholeprog.encoding.targets import INSTRUCTION_BYTES
+from wholeprog.errors import PlanError
 
 _NAN = re.compile(r"[-+]?[QS]NAN(?:\((?P<bits>.*)\))?")
 _DECIMAL = re.compile(r"[-+]?(?:INF|(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)")

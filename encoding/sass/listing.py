@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.codec import code_of, place_bits
 from wholeprog.encoding.sass.form import OPCODE_MASK
 from wholeprog.encoding.sass.immediates import HiddenBitsError, TargetSlot
@@ -24,6 +23,7 @@ from wholeprog.encoding.sass.pasted import (
 from wholeprog.encoding.sass.syntax import LABEL_NAME
 from wholeprog.encoding.sass.table import Table, table_of
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, Target, find_target
+from wholeprog.errors import PlanError
 
 _ADDRESS_COMMENT = re.compile(r"\s*/\*([0-9a-fA-F]{4,16})\*/")
 _HALF_WORD = re.compile(r"/\*\s*0x([0-9a-fA-F]{16})\s*\*/")

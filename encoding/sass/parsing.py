@@ -6,7 +6,6 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.bits import Memo
 from wholeprog.encoding.sass.codec import complete, guard_for
 from wholeprog.encoding.sass.control import PARSED_CONTROLS
@@ -17,6 +16,7 @@ from wholeprog.encoding.sass.selection import select
 from wholeprog.encoding.sass.slots import Operands
 from wholeprog.encoding.sass.syntax import NUMBER, is_number, kind_of, parse_operand
 from wholeprog.encoding.sass.table import Table
+from wholeprog.errors import PlanError
 
 _INSTRUCTION = re.compile(
     r"\s*(?:@(?P<guard>\S*)\s+)?(?P<mnemonic>[A-Za-z_][\w.]*)(?P<operands>\s[^;]*|)(?:;\s*)?"

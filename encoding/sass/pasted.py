@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.codec import decode_word
 from wholeprog.encoding.sass.immediates import HiddenBitsError
 from wholeprog.encoding.sass.instruction import Instruction
@@ -12,6 +11,7 @@ from wholeprog.encoding.sass.operands import Address
 from wholeprog.encoding.sass.parsing import Parsed, Parser, TextError
 from wholeprog.encoding.sass.printing import format_instruction
 from wholeprog.encoding.targets import TARGETS, Target
+from wholeprog.errors import PlanError
 
 # A named group becomes the directive of that name.
 CUOBJDUMP_LINE = re.compile(

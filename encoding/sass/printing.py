@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.bits import Memo
 from wholeprog.encoding.sass.codec import complete, decode_word, guard_for, undecodable, words_of
 from wholeprog.encoding.sass.control import CHECKED_MASK, CONTROL_MASK
@@ -14,6 +13,7 @@ from wholeprog.encoding.sass.selection import variant_of
 from wholeprog.encoding.sass.slots import Operands
 from wholeprog.encoding.sass.table import Table, table_of
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, Target
+from wholeprog.errors import PlanError
 
 _GUARD_COLUMNS = 5
 _UNSCHEDULED_MASK = WORD_MASK ^ CONTROL_MASK

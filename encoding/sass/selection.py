@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import TypeAlias
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.bits import Choice, Modifiers
 from wholeprog.encoding.sass.form import Form, Variant
 from wholeprog.encoding.sass.instruction import FrozenDict, Instruction
 from wholeprog.encoding.sass.slots import Slot
 from wholeprog.encoding.sass.syntax import kind_of
 from wholeprog.encoding.sass.table import Table
+from wholeprog.errors import PlanError
 
 Named: TypeAlias = tuple[tuple[str, str], ...]  # (role, kind)
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeAlias
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.bits import Bits, Choice, Modifiers, bits
 from wholeprog.encoding.sass.instruction import Access, RegisterFile
 from wholeprog.encoding.sass.isa import EVERY_ISA, Isa
@@ -25,6 +24,7 @@ from wholeprog.encoding.sass.operands import (
     UniformRegister,
 )
 from wholeprog.encoding.sass.syntax import kind_of, parse_operand
+from wholeprog.errors import PlanError
 
 Width: TypeAlias = int | Callable[[Modifiers], int]
 Operands: TypeAlias = Mapping[str, Operand]

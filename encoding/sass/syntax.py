@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.operands import (
     RZ,
     TRUE_PREDICATE,
@@ -23,6 +22,7 @@ from wholeprog.encoding.sass.operands import (
     UniformPredicate,
     UniformRegister,
 )
+from wholeprog.errors import PlanError
 
 NUMBER = "number"
 LABEL_NAME = r"[A-Za-z_.$][\w.$]*"

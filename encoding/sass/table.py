@@ -5,12 +5,12 @@ from __future__ import annotations
 import difflib
 from collections import defaultdict
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.bits import Memo
 from wholeprog.encoding.sass.form import OPCODE_MASK, Form, Variant
 from wholeprog.encoding.sass.isa import Isa, find_isa
 from wholeprog.encoding.sass.refused import REFUSED
 from wholeprog.encoding.targets import Target
+from wholeprog.errors import PlanError
 
 _OPERATION_MASK = 0x1FF  # the opcode's bits without those that tell its operand kinds
 

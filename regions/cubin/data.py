@@ -6,8 +6,8 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import ADDRESS_LIMIT, MAX_BANK_BYTES, round_up
+from wholeprog.errors import PlanError
 from wholeprog.regions.cubin.elf import Elf, ElfRelocation, ElfSection, damaged
 from wholeprog.regions.cubin.mangling import demangle
 from wholeprog.regions.kernel import Relocation, Section, Symbol

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 
 ELF_MAGIC = b"\x7fELF"
 

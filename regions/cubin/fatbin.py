@@ -6,7 +6,7 @@ import io
 import struct
 from dataclasses import dataclass
 
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.regions.cubin.reader import Architecture
 
 FATBIN_MAGIC = struct.pack("<I", 0xBA55ED50)

@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, Target, round_up
+from wholeprog.errors import PlanError
 from wholeprog.regions.cubin import patching
 from wholeprog.regions.cubin.attributes import Attribute, Records
 from wholeprog.regions.cubin.data import ADDRESS_BANK, MODULE_SECTIONS, ModuleData

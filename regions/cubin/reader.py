@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from wholeprog.encoding import targets
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import TARGETS, Target, find_target
+from wholeprog.errors import PlanError
 from wholeprog.regions.cubin.attributes import COMPAT_ACCELERATOR_TARGET, Attribute, Records
 from wholeprog.regions.cubin.elf import DamagedCubin, Elf, ElfSymbol, damaged, read_elf
 from wholeprog.regions.cubin.lines import Line, read_lines

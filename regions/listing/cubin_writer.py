@@ -6,8 +6,8 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import SM86, Target, round_up
+from wholeprog.errors import PlanError
 from wholeprog.regions.cubin.attributes import COMPAT_ACCELERATOR_TARGET, Attribute
 from wholeprog.regions.kernel import KernelImage, Section
 from wholeprog.regions.listing.syntax import SECTION_BANKS, module_sections

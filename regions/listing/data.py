@@ -7,8 +7,8 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import ADDRESS_LIMIT, MAX_BANK_BYTES
+from wholeprog.errors import PlanError
 from wholeprog.regions.kernel import Relocation, Section, Symbol
 from wholeprog.regions.listing.syntax import (
     KERNEL_SECTION,

@@ -9,10 +9,10 @@ from pathlib import PurePath
 from typing import Any
 
 from wholeprog.encoding import sass
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.instruction import Instruction
 from wholeprog.encoding.sass.operands import Constant, Label
 from wholeprog.encoding.targets import MAX_BANK_BYTES, TARGETS, Target, find_target, round_up
+from wholeprog.errors import PlanError
 from wholeprog.regions.kernel import CODE, Parameter, Section
 from wholeprog.regions.listing.data import DATA_DIRECTIVES, SectionReader
 from wholeprog.regions.listing.syntax import (

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import Target
+from wholeprog.errors import PlanError
 from wholeprog.regions.kernel import KernelImage, Parameter, Section
 from wholeprog.regions.typed.addresses import TABLE_BANK
 from wholeprog.regions.typed.program import Program

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass import (
     RZ,
     URZ,
@@ -20,6 +19,7 @@ from wholeprog.encoding.sass import (
     check,
     operand_width,
 )
+from wholeprog.errors import PlanError
 from wholeprog.regions.lowering.constants import WORD, Constants
 from wholeprog.regions.lowering.rewriter import Rewriter, nth
 from wholeprog.regions.lowering.tracing import known_place, mask_of

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass import Instruction, build, decode, format_instruction
 from wholeprog.encoding.sass.codec import words_of
 from wholeprog.encoding.targets import (
@@ -18,6 +17,7 @@ from wholeprog.encoding.targets import (
     Target,
     find_target,
 )
+from wholeprog.errors import PlanError
 from wholeprog.regions.kernel import CODE, KernelImage
 from wholeprog.regions.lowering.calls import bare_calls
 from wholeprog.regions.lowering.constants import Constants

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.instruction import Instruction
 from wholeprog.encoding.sass.operands import (
     TRUE_PREDICATE,
@@ -20,6 +19,7 @@ from wholeprog.encoding.sass.operands import (
     UniformRegister,
 )
 from wholeprog.encoding.targets import INSTRUCTION_BYTES
+from wholeprog.errors import PlanError
 
 INDIRECT_JUMPS = frozenset({"BRX", "BRXU"})
 JUMPS = INDIRECT_JUMPS | {"BRA"}

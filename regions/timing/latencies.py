@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Literal, TypeAlias
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.instruction import RegisterFile
 from wholeprog.encoding.targets import Target
+from wholeprog.errors import PlanError
 
 Dependence: TypeAlias = Literal["read-after-write", "write-after-write", "write-after-read"]
 RAW: Dependence = "read-after-write"

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass import accesses, operand_width
 from wholeprog.encoding.sass.instruction import Access, Instruction, RegisterFile
 from wholeprog.encoding.sass.operands import Predicate, UniformPredicate
 from wholeprog.encoding.targets import SM86, SM121, Target
+from wholeprog.errors import PlanError
 from wholeprog.regions.timing.flow import always_true
 from wholeprog.regions.timing.registers import FILE_MASKS, access_mask, register_mask
 

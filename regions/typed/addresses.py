@@ -12,11 +12,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.bits import signed
 from wholeprog.encoding.sass.instruction import Instruction
 from wholeprog.encoding.sass.operands import CodeOffset, Immediate, Label
 from wholeprog.encoding.targets import INSTRUCTION_BYTES
+from wholeprog.errors import PlanError
 from wholeprog.regions.timing.flow import (
     INDIRECT_JUMPS,
     TRANSFERS,

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.operands import TRUE_PREDICATE, Register, UniformRegister
 from wholeprog.encoding.targets import MAX_REGISTERS, RESERVED_REGISTERS
+from wholeprog.errors import PlanError
 
 # As in compiled code, R1 is the stack pointer, and UR4 and UR5 hold the descriptor of global accesses.
 STACK_POINTER = Register(1)

@@ -16,7 +16,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from wholeprog.encoding import sass, targets
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.instruction import Control, Instruction
 from wholeprog.encoding.sass.operands import (
     PT,
@@ -34,6 +33,7 @@ from wholeprog.encoding.sass.operands import (
 )
 from wholeprog.encoding.sass.syntax import LABEL_NAME
 from wholeprog.encoding.targets import SM86, round_up
+from wholeprog.errors import PlanError
 from wholeprog.regions.kernel import Parameter
 from wholeprog.regions.typed.allocation import DESCRIPTOR, STACK_POINTER, Pool
 from wholeprog.regions.typed.program import SLOT_BYTES, Program

@@ -12,12 +12,12 @@ from itertools import groupby
 from typing import Any
 
 from wholeprog.encoding import targets
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass import decode_all, encode_all
 from wholeprog.encoding.sass.instruction import FrozenDict, Instruction
 from wholeprog.encoding.sass.operands import Label
 from wholeprog.encoding.sass.syntax import LABEL_NAME
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, SM86, SM121, Target, find_target
+from wholeprog.errors import PlanError
 from wholeprog.regions.kernel import KernelImage, Parameter, Section, SourceLine
 from wholeprog.regions.timing.flow import ControlFlow, control_flow
 from wholeprog.regions.timing.hazards import Hazard, check_hazards, placed_text

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass import accesses, decode
 from wholeprog.encoding.sass.instruction import Instruction
 from wholeprog.encoding.sass.operands import Immediate
@@ -17,6 +16,7 @@ from wholeprog.encoding.targets import (
     Target,
     find_target,
 )
+from wholeprog.errors import PlanError
 
 _FEWEST_REGISTERS = 4  # what ptxas gives an empty kernel
 _OPCODE_BITS, _BAR = 0x1FF, 0x11D  # the same from SM80 to SM121

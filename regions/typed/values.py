@@ -11,7 +11,6 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass.operands import (
     RZ,
     Address,
@@ -21,6 +20,7 @@ from wholeprog.encoding.sass.operands import (
     UniformPredicate,
     UniformRegister,
 )
+from wholeprog.errors import PlanError
 from wholeprog.regions.typed.allocation import Lease
 
 WORD_BYTES = 4

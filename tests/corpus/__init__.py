@@ -24,7 +24,7 @@ from tests.corpus import (
     tinygrad_kernels,
     triton_kernels,
 )
-from wholeprog.simulator.tiering import HOT
+from wholeprog.simulator.jit.tiering import HOT
 
 SOURCES = (
     maths,

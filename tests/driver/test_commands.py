@@ -11,9 +11,9 @@ import pytest
 
 import wholeprog as wp
 from tests.driver.model.facts import A100, GA10X, GB10, H100
-from wholeprog.cli import ladder
 from wholeprog.cli.selftest import STEP_NAMES
 from wholeprog.encoding.targets import TARGETS
+from wholeprog.runtime.selftest import ladder
 
 
 def saved_report():

@@ -3,7 +3,7 @@
 import pytest
 
 import wholeprog as wp
-from wholeprog.cli.ladder import increments
+from wholeprog.runtime.selftest.ladder import increments
 
 pytestmark = pytest.mark.gpu
 

@@ -11,8 +11,8 @@ import pytest
 
 import wholeprog as wp
 from tests.driver.model.facts import AD102, GA10X, GB10, GB202, GIB, H100, MIB, RELEASES
-from wholeprog.cli.ladder import increments, kernels
 from wholeprog.driver import open_nvidia
+from wholeprog.runtime.selftest.ladder import increments, kernels
 
 MAIN_CHIPS = (GA10X, H100, GB10)
 by_chip = pytest.mark.parametrize("chip", MAIN_CHIPS, ids=lambda chip: chip.target)

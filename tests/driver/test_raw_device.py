@@ -13,7 +13,7 @@ import pytest
 from tests.driver.model.facts import A100, CHIPS, GA10X, GB10, GB202, GIB, H100, MIB, RELEASES, Violation
 from wholeprog.device import GRANULE, USER_ADDRESSES, Usage
 from wholeprog.driver import abi, copier, open_nvidia, system
-from wholeprog.encoding.errors import DeviceError, PlanError
+from wholeprog.errors import DeviceError, PlanError
 
 BASE = USER_ADDRESSES.start
 by_name = pytest.mark.parametrize("chip", [GA10X, GB10], ids=lambda chip: chip.target)

@@ -18,8 +18,8 @@ from tests.semantics.scalar import MEANINGS
 from tests.semantics.test_opcodes import random_instruction
 from wholeprog.encoding import sass
 from wholeprog.regions import Program, Refusal, lower
-from wholeprog.simulator.emitter import Unsupported
-from wholeprog.simulator.handlers import handler_for
+from wholeprog.simulator.jit.handlers import handler_for
+from wholeprog.simulator.opcodes.emitter import Unsupported
 
 THREADS, DATA, ROW = 64, 32, 256  # a thread has a row of words in each buffer
 FIRST_FILLER, LAST_FILLER = 48, 248

@@ -8,7 +8,7 @@ import pytest
 from tests.support.modules import KERNELS, described
 from tests.support.toolkit import ROOT
 from wholeprog import PlanError
-from wholeprog.dsl import compiler
+from wholeprog.compiler import nvrtc as compiler
 from wholeprog.dsl.module import compile, load
 
 MAIN = """// Größe der Kachel

@@ -9,7 +9,7 @@ import pytest
 from tests import corpus
 from tests.corpus.model import CUDA_12, Expected
 from tests.support.toolkit import MAIN_TARGETS
-from wholeprog.simulator import tiering
+from wholeprog.simulator.jit import tiering
 
 
 def by_name(*parts):

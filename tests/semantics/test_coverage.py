@@ -9,8 +9,8 @@ import wholeprog as wp
 from tests.semantics.scalar import MEANINGS
 from tests.support.random_sass import covering_variants, random_instruction
 from wholeprog.encoding import sass
-from wholeprog.simulator.emitter import Unsupported
-from wholeprog.simulator.handlers import definitions, handler_for
+from wholeprog.simulator.jit.handlers import definitions, handler_for
+from wholeprog.simulator.opcodes.emitter import Unsupported
 
 ISAS = ("sm_86", "sm_89", "sm_90", "sm_121")
 

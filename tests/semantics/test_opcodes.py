@@ -12,9 +12,9 @@ from tests.semantics.scalar import MEANINGS, Machine, Thread, Unknown, Within
 from tests.semantics.scalar.thread import draw_integer
 from tests.support.warp import ALL_LANES, TIERS, Warp
 from wholeprog.encoding import sass
-from wholeprog.encoding.errors import PlanError
-from wholeprog.simulator.emitter import Unsupported
-from wholeprog.simulator.handlers import handler_for
+from wholeprog.errors import PlanError
+from wholeprog.simulator.jit.handlers import handler_for
+from wholeprog.simulator.opcodes.emitter import Unsupported
 
 ISAS = ("sm_86", "sm_89", "sm_90", "sm_121")
 FILES = {sass.Register: "R", sass.UniformRegister: "UR", sass.Predicate: "P", sass.UniformPredicate: "UP"}

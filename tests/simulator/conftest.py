@@ -1,6 +1,7 @@
 import pytest
 
-from wholeprog.simulator import program, tiering
+from wholeprog.simulator.engine import program
+from wholeprog.simulator.jit import tiering
 
 
 @pytest.fixture

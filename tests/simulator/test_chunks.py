@@ -12,8 +12,8 @@ from tests.support.random_sass import random_instruction, random_variant
 from tests.support.toolkit import MAIN_TARGETS
 from tests.support.warp import ALL_LANES, TIERS, Warp
 from wholeprog.encoding import sass
-from wholeprog.simulator.emitter import Unsupported
-from wholeprog.simulator.handlers import handler_for
+from wholeprog.simulator.jit.handlers import handler_for
+from wholeprog.simulator.opcodes.emitter import Unsupported
 
 EVERYDAY = """
     MOV SEL FSEL IADD3 IADD IMAD LEA LOP3 LOP3 SHF PRMT ISETP IMNMX VIMNMX IABS SGXT POPC FLO PLOP3 P2R R2P

@@ -10,15 +10,16 @@ import pytest
 import wholeprog as wp
 from tests.support.toolkit import FIXTURES, ROOT
 from wholeprog.encoding.targets import SM121
-from wholeprog.simulator import ir, scheduler
-from wholeprog.simulator.chunks import write_chunk
-from wholeprog.simulator.liveness import Liveness
-from wholeprog.simulator.native.linker import Compiler, linker, undefined_symbols
-from wholeprog.simulator.program import Program
+from wholeprog.simulator.engine import scheduler
+from wholeprog.simulator.engine.program import Program
+from wholeprog.simulator.jit import ir
+from wholeprog.simulator.jit.chunks import write_chunk
+from wholeprog.simulator.jit.liveness import Liveness
+from wholeprog.simulator.jit.native.linker import Compiler, linker, undefined_symbols
 
 SCRIPT = """
-from wholeprog.simulator import ir
-from wholeprog.simulator.native.linker import entry_point
+from wholeprog.simulator.jit import ir
+from wholeprog.simulator.jit.native.linker import entry_point
 print(entry_point(ir.Routine("triple", ir.U32, (ir.U32,), lambda value: 3 * value))(14))
 """
 C_LIBRARY = {"memcpy", "memset", "memmove"}

@@ -14,7 +14,8 @@ from wholeprog.encoding import methods, semaphores
 from wholeprog.encoding.gpfifo import gpfifo_entry
 from wholeprog.encoding.methods import HEADER, HeaderKind, SemaphoreOperation
 from wholeprog.qmd.descriptor import ConstantBank, ReleaseSize
-from wholeprog.simulator import SoftwareDevice, channel
+from wholeprog.simulator import SoftwareDevice
+from wholeprog.simulator.commands import channel
 
 UNMAPPED = 0xE0_0000_0000
 

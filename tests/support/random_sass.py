@@ -1,8 +1,8 @@
 """Random legal instructions of any form."""
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass import CodeOffset, Control, FrozenDict, Instruction, check
 from wholeprog.encoding.sass.control import MAX_STALL_WITHOUT_YIELD
+from wholeprog.errors import PlanError
 
 _TRIES = 2000
 

@@ -12,12 +12,12 @@ from functools import cache
 import numpy as np
 
 from wholeprog.encoding.targets import find_target
-from wholeprog.simulator import state
-from wholeprog.simulator.chunks import write_chunk
-from wholeprog.simulator.handlers import handler_for
-from wholeprog.simulator.liveness import Liveness
-from wholeprog.simulator.native.linker import linker
-from wholeprog.simulator.steps import Step, build_records
+from wholeprog.simulator.engine import state
+from wholeprog.simulator.jit.chunks import write_chunk
+from wholeprog.simulator.jit.handlers import handler_for
+from wholeprog.simulator.jit.liveness import Liveness
+from wholeprog.simulator.jit.native.linker import linker
+from wholeprog.simulator.jit.steps import Step, build_records
 
 TIERS = ("interpreted", "compiled")
 ALL_LANES = 0xFFFF_FFFF

@@ -4,7 +4,7 @@ from wholeprog.analysis.cost import Advice, Estimate, Work, advise, estimate, fi
 from wholeprog.analysis.profiles import Profile, Row
 from wholeprog.analysis.recording import profile
 from wholeprog.analysis.residency import Occupancy, occupancy
-from wholeprog.encoding.figures import Figures
+from wholeprog.figures import Figures
 
 __all__ = [
     "Advice",

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wholeprog.analysis.text import duration
-from wholeprog.encoding.checks import checked_integer
-from wholeprog.encoding.errors import PlanError
-from wholeprog.encoding.figures import ARITHMETIC, SCHEDULERS_PER_SM, Figures, published_figures
 from wholeprog.encoding.targets import WARP_SIZE, Target, find_target
+from wholeprog.errors import PlanError
+from wholeprog.figures import ARITHMETIC, SCHEDULERS_PER_SM, Figures, published_figures
+from wholeprog.validation import checked_integer
 
 OFFLOAD_FACTOR = 5  # offload pays when compute exceeds this many times the transfer
 PARTS = ("launch overhead", "idle SMs", "memory", "arithmetic", "other instructions")

@@ -15,15 +15,15 @@ from numpy.typing import NDArray
 
 from wholeprog.analysis.cost import Advice, Costs, Estimate, Load, advice_from, costs_of, estimate_from
 from wholeprog.analysis.residency import Occupancy, occupancy
-from wholeprog.cache import replacing
-from wholeprog.encoding.checks import checked_integer
-from wholeprog.encoding.errors import PlanError
-from wholeprog.encoding.figures import Figures
 from wholeprog.encoding.targets import RESERVED_SHARED_BYTES
+from wholeprog.errors import PlanError
+from wholeprog.figures import Figures
+from wholeprog.files import replacing
 from wholeprog.image.image import Image
 from wholeprog.image.symbols import Role, Storage
 from wholeprog.qmd.codec import decode_qmd
 from wholeprog.qmd.versions import qmd_version
+from wholeprog.validation import checked_integer
 
 GROUPINGS = ("kernel", "name", "batch", "launch")
 

@@ -14,8 +14,8 @@ from wholeprog.analysis import cost
 from wholeprog.analysis.cost import Floats, Load
 from wholeprog.analysis.profiles import Profile
 from wholeprog.device import Counters
-from wholeprog.encoding.errors import DeviceError, PlanError
-from wholeprog.encoding.figures import ARITHMETIC, SECTOR_BYTES, Figures
+from wholeprog.errors import DeviceError, PlanError
+from wholeprog.figures import ARITHMETIC, SECTOR_BYTES, Figures
 from wholeprog.runtime.program import Program
 
 

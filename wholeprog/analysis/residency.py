@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from wholeprog.encoding import targets
-from wholeprog.encoding.checks import checked_integer
 from wholeprog.encoding.targets import KIB, WARP_SIZE, Target
+from wholeprog.validation import checked_integer
 
 # By ISA, as cuda_occupancy.h has it. Before Hopper, barriers set no limit.
 _BARRIERS_PER_SM = {"sm_90": 64, "sm_121": 24}

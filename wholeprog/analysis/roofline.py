@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element
 from wholeprog.analysis.markup import PALETTE, colour, element, label, picture
 from wholeprog.analysis.profiles import Profile, Row
 from wholeprog.analysis.text import number, quantity, shortened
-from wholeprog.encoding.figures import Figures
+from wholeprog.figures import Figures
 
 _WIDTH, _HEIGHT = 1000, 420
 _LEFT, _RIGHT, _TOP, _BOTTOM = 96, 680, 12, 372

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from wholeprog.analysis.cost import Advice, Estimate
 from wholeprog.analysis.profiles import GROUPINGS, Profile, Row
 from wholeprog.analysis.text import counted, duration, number, quantity
-from wholeprog.encoding.figures import ARITHMETIC, Figures
+from wholeprog.figures import ARITHMETIC, Figures
 
 
 class Column(NamedTuple):

@@ -9,7 +9,7 @@ from importlib import import_module
 
 import typer
 
-from wholeprog.encoding.errors import Error
+from wholeprog.errors import Error
 
 __all__ = ["main"]
 

@@ -15,8 +15,8 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 
-from wholeprog.cache import replacing
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
+from wholeprog.files import replacing
 from wholeprog.runtime.program import Program
 
 InputArguments = Annotated[

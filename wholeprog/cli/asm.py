@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from wholeprog.cli.output import JsonOption, TargetOption, print_json, print_table, visible
-from wholeprog.dsl.sources import decode, printable, read_file
-from wholeprog.encoding.errors import PlanError
+from wholeprog.compiler.sources import decode, printable, read_file
 from wholeprog.encoding.targets import INSTRUCTION_BYTES
+from wholeprog.errors import PlanError
 from wholeprog.regions.listing.cubin_writer import write_cubin
 from wholeprog.regions.listing.reader import read_sass, stated_target
 

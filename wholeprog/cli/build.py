@@ -11,11 +11,11 @@ from typing import Annotated, Any
 import typer
 
 from wholeprog.cli.output import JsonOption, TargetOption, print_json, table_sizes, visible
+from wholeprog.compiler.sources import decode, read_file
 from wholeprog.dsl.plan import Plan
 from wholeprog.dsl.schedule import Schedule
-from wholeprog.dsl.sources import decode, read_file
-from wholeprog.encoding.errors import Error, PlanError
 from wholeprog.encoding.targets import SM86, find_target
+from wholeprog.errors import Error, PlanError
 from wholeprog.image.description import SIZE_LIMIT
 from wholeprog.image.image import Image
 from wholeprog.plan.layout import Layout

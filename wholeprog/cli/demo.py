@@ -14,8 +14,8 @@ from wholeprog.dsl.expressions import Expression, Scalar
 from wholeprog.dsl.module import load
 from wholeprog.dsl.plan import Plan
 from wholeprog.dsl.schedule import Schedule, repeat
-from wholeprog.encoding.errors import Error
 from wholeprog.encoding.targets import WARP_SIZE
+from wholeprog.errors import Error
 from wholeprog.runtime.device import open_device, run
 
 LAYERS, ROWS, WIDTH, HIDDEN = 12, 32, 64, 128

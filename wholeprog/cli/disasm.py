@@ -9,11 +9,11 @@ from typing import Annotated
 import typer
 
 from wholeprog.cli.output import TargetOption, visible
+from wholeprog.compiler.sources import printable, read_file
 from wholeprog.dsl.module import Kernel, load
-from wholeprog.dsl.sources import printable, read_file
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass import disassemble
 from wholeprog.encoding.targets import find_target
+from wholeprog.errors import PlanError
 from wholeprog.regions.listing.writer import write_sass
 from wholeprog.regions.typed.program import Program
 

@@ -18,7 +18,7 @@ from wholeprog.driver.gpu import Card, list_cards
 from wholeprog.dsl.buffers import Buffer
 from wholeprog.dsl.module import compile
 from wholeprog.dsl.plan import Plan
-from wholeprog.encoding.errors import DeviceError, Error
+from wholeprog.errors import DeviceError, Error
 from wholeprog.image.image import Image
 from wholeprog.runtime.device import run
 

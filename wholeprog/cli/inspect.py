@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from wholeprog.cli.output import JsonOption, print_json, print_table, table_sizes, visible
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.image.description import SIZE_LIMIT
 from wholeprog.image.diff import differences
 from wholeprog.image.dump import Dump, Entry

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from wholeprog.cli.output import JsonOption, print_json, print_table, visible
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 
 if TYPE_CHECKING:
     from wholeprog.kernels import Entry
@@ -34,7 +34,7 @@ def command(
 ) -> None:
     """List the kernel catalog, explain a selection, or save compiled entries."""
     from wholeprog import kernels
-    from wholeprog.dsl.builders import MAIN_TARGETS
+    from wholeprog.compiler.builders import MAIN_TARGETS
 
     if target and save is None:
         raise typer.BadParameter("--target goes with --save: every entry suits every target")

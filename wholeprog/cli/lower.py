@@ -12,12 +12,12 @@ from typing import Annotated, Any
 import typer
 
 from wholeprog.cli.output import JsonOption, print_json, print_table, visible
-from wholeprog.dsl.lowered import Source
+from wholeprog.compiler.lowered import Source
+from wholeprog.compiler.sources import printable
 from wholeprog.dsl.module import load
-from wholeprog.dsl.sources import printable
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.sass import format_instruction
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, Target
+from wholeprog.errors import PlanError
 from wholeprog.regions.cubin.reader import RefusedKernel
 from wholeprog.regions.listing.cubin_writer import write_cubin
 from wholeprog.regions.listing.writer import write_sass

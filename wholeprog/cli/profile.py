@@ -15,7 +15,7 @@ from wholeprog.analysis.tables import caveats, peaks, plain_report, tables, verd
 from wholeprog.analysis.text import counted, duration, quantity, shortened
 from wholeprog.cli.arrays import InputArguments, set_inputs
 from wholeprog.cli.output import DeviceOption, JsonOption, print_json, print_table, progress_bar, visible
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.image.description import SIZE_LIMIT
 from wholeprog.image.image import Image
 from wholeprog.runtime.device import open_device

@@ -14,15 +14,15 @@ from typing import Annotated, Any
 
 import typer
 
-from wholeprog.cache import replacing
-from wholeprog.cli import ladder
 from wholeprog.cli.environment import device_facts, host_facts
 from wholeprog.cli.output import DeviceOption, JsonOption, TargetOption, print_json, visible
 from wholeprog.device import RawDevice
 from wholeprog.driver import open_nvidia
-from wholeprog.encoding.errors import DeviceError, Error
 from wholeprog.encoding.targets import SM86, find_target
+from wholeprog.errors import DeviceError, Error
+from wholeprog.files import replacing
 from wholeprog.runtime.device import DEVICE_KINDS, Device
+from wholeprog.runtime.selftest import ladder
 
 REPORT_VERSION = 1
 STEP_NAMES = ("open", *ladder.RAW_STEPS, "reopen", *ladder.KERNEL_STEPS)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from wholeprog.cli.output import JsonOption, print_json, visible
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.image.description import SIZE_LIMIT
 from wholeprog.image.image import Image
 from wholeprog.image.verify import verify_cubin, verify_image

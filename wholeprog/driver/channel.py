@@ -8,8 +8,8 @@ from wholeprog.driver import abi, memory, system
 from wholeprog.driver.constants import Class, Control
 from wholeprog.driver.gpu import USERMODE_CLASSES, Gpu
 from wholeprog.driver.uvm import AddressSpace
-from wholeprog.encoding.errors import DeviceError
 from wholeprog.encoding.targets import round_up
+from wholeprog.errors import DeviceError
 
 ENTRY_BYTES = 8
 USERD_BYTES, USERD_PUT = 0x200, 0x8C  # GPGet, beside GPPut, is never read: Blackwell does not keep it

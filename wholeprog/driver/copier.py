@@ -12,8 +12,8 @@ import time
 from wholeprog.driver import memory, system
 from wholeprog.driver.channel import Channel
 from wholeprog.driver.faults import explain_xid
-from wholeprog.encoding.errors import DeviceError
 from wholeprog.encoding.gpfifo import gpfifo_entry
+from wholeprog.errors import DeviceError
 
 RING_ENTRIES = 64
 SLOT_BYTES = 2 << 20

@@ -9,7 +9,7 @@ from wholeprog.device import RawFault
 from wholeprog.driver import abi
 from wholeprog.driver.constants import Control
 from wholeprog.driver.gpu import Gpu
-from wholeprog.encoding.errors import DeviceError
+from wholeprog.errors import DeviceError
 
 COPY_ENGINE_ERROR = ("copy-engine", "the copy engine rejected a transfer")
 MEMORY_ERROR = ("hardware", "the GPU's memory had an uncorrectable error")

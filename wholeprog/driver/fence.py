@@ -9,7 +9,7 @@ import os
 import platform
 from collections.abc import Callable
 
-from wholeprog.encoding.errors import DeviceError
+from wholeprog.errors import DeviceError
 
 # C's atomic_thread_fence would not do: on aarch64 it is `dmb ish`, which leaves devices out.
 FENCE_CODE = {

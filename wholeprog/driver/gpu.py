@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from wholeprog.driver import abi, nodes, rm, system
 from wholeprog.driver.constants import Class, Control, Escape, Query
-from wholeprog.encoding.errors import DeviceError
 from wholeprog.encoding.targets import SM120, SM121, TARGETS, Target
+from wholeprog.errors import DeviceError
 
 MOST_CARDS = 64  # the array must be at least as long as the host has GPUs
 BINARY_UUID = 2

@@ -10,8 +10,8 @@ from wholeprog.driver import nodes, system
 from wholeprog.driver.constants import Class
 from wholeprog.driver.gpu import Gpu
 from wholeprog.driver.uvm import HUGE_PAGE, AddressSpace
-from wholeprog.encoding.errors import DeviceError
 from wholeprog.encoding.targets import round_up
+from wholeprog.errors import DeviceError
 
 # The driver pins system memory, so using it up can freeze the machine before the OOM killer can act.
 HOST_MARGIN_SHARE = 16  # a sixteenth of all RAM is left alone

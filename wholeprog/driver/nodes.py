@@ -6,7 +6,7 @@ import errno
 import os
 
 from wholeprog.driver import system
-from wholeprog.encoding.errors import DeviceError
+from wholeprog.errors import DeviceError
 
 CONTROL_NODE = "/dev/nvidiactl"
 UVM_NODE = "/dev/nvidia-uvm"

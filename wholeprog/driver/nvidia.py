@@ -12,8 +12,8 @@ from wholeprog.driver import channel, copier, faults, memory, rm, system
 from wholeprog.driver.constants import Class
 from wholeprog.driver.gpu import COPY_CLASSES, Gpu, list_cards
 from wholeprog.driver.uvm import HUGE_PAGE, AddressSpace
-from wholeprog.encoding.errors import DeviceError
 from wholeprog.encoding.targets import Target, find_target, round_up
+from wholeprog.errors import DeviceError
 
 RING_SIZES = tuple(1 << bits for bits in range(3, 21))
 

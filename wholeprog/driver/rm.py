@@ -10,7 +10,7 @@ from typing import Any
 from wholeprog.driver import abi, nodes, system
 from wholeprog.driver.constants import Class, Control, Escape, Status
 from wholeprog.driver.cstruct import CStruct
-from wholeprog.encoding.errors import DeviceError
+from wholeprog.errors import DeviceError
 
 BRANCH_VARIABLE = "WHOLEPROG_NVIDIA_BRANCH"
 READ_WRITE_REQUEST = 0xC000_0000 | ord("F") << 8  # _IOWR('F', 0, 0)

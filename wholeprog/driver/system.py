@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from wholeprog.driver.fence import native_fence
-from wholeprog.encoding.errors import DeviceError
+from wholeprog.errors import DeviceError
 
 MAP_FIXED = 0x10
 MAP_NORESERVE = 0x4000

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.plan.declarations import ScalarDeclaration
 from wholeprog.plan.values import DType, converted
 

@@ -12,7 +12,7 @@ import numpy as np
 from wholeprog.dsl.algebra import Entries, FloatBits, Sum, looked_up
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.expressions import Expression, Requirement, Scalar, TableEntry, as_sum, required_range
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.plan.parameters import PART_SIZES
 from wholeprog.plan.values import DType, checked_dtype, converted, integer_range, is_float, is_integer
 from wholeprog.regions.kernel import Parameter

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from wholeprog.encoding.checks import checked_integer
 from wholeprog.encoding.semaphores import SEMAPHORE_BYTES
 from wholeprog.plan.submissions import (
     AppendBatches,
@@ -15,6 +14,7 @@ from wholeprog.plan.submissions import (
     SubmissionSchedule,
 )
 from wholeprog.plan.trees import checked_nesting, flattened
+from wholeprog.validation import checked_integer
 
 
 @dataclass(frozen=True, eq=False, repr=False)

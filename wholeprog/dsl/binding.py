@@ -13,8 +13,8 @@ from wholeprog.dsl.buffers import Buffer
 from wholeprog.dsl.expressions import Requirement
 from wholeprog.dsl.iterations import OpenRepeat, adjust, first_value
 from wholeprog.dsl.schedule import Branches, Declaration, Form, Launch, Ordered, Repetition, Schedule
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import Target, round_up
+from wholeprog.errors import PlanError
 from wholeprog.plan import launches as typed
 from wholeprog.plan.declarations import BufferDeclaration, ScalarDeclaration
 from wholeprog.plan.iterations import CopiesOf

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from wholeprog.dsl.algebra import Entries, Sum, Values, combined, looked_up
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.plan.declarations import ScalarBound, ScalarDeclaration
 from wholeprog.plan.values import DType, as_array, checked_dtype, is_float, is_integer
 

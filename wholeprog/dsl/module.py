@@ -12,14 +12,21 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from wholeprog.dsl.builders import MAIN_TARGETS, Builder, CubinBuilder, CudaBuilder, FatbinBuilder, PtxBuilder
-from wholeprog.dsl.lowered import LoweredKernel, Source, lowered_cubin
-from wholeprog.dsl.options import Options, parse_options, strings
-from wholeprog.dsl.programs import program_images
+from wholeprog.compiler.builders import (
+    MAIN_TARGETS,
+    Builder,
+    CubinBuilder,
+    CudaBuilder,
+    FatbinBuilder,
+    PtxBuilder,
+)
+from wholeprog.compiler.lowered import LoweredKernel, Source, lowered_cubin
+from wholeprog.compiler.options import Options, parse_options, strings
+from wholeprog.compiler.programs import program_images
+from wholeprog.compiler.sources import clean, decode, printable, read_file
 from wholeprog.dsl.schedule import Form, Schedule, launch
-from wholeprog.dsl.sources import clean, decode, printable, read_file
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import MAX_STACK_BYTES, SM86, Target, find_target, round_up
+from wholeprog.errors import PlanError
 from wholeprog.regions.cubin.elf import ELF_MAGIC
 from wholeprog.regions.cubin.fatbin import FATBIN_MAGIC
 from wholeprog.regions.cubin.mangling import demangle, plain_name, signature_of

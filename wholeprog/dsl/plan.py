@@ -7,9 +7,9 @@ from dataclasses import KW_ONLY, dataclass, replace
 from wholeprog.dsl.batches import Submissions, with_semaphores
 from wholeprog.dsl.binding import Binder
 from wholeprog.dsl.schedule import Schedule
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.semaphores import SEMAPHORE_BYTES
 from wholeprog.encoding.targets import Target, find_target
+from wholeprog.errors import PlanError
 from wholeprog.image.description import SIZE_LIMIT
 from wholeprog.image.image import Image
 from wholeprog.plan.layout import Layout

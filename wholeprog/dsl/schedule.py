@@ -18,12 +18,12 @@ from wholeprog.dsl.arguments import (
 )
 from wholeprog.dsl.buffers import Buffer, View
 from wholeprog.dsl.expressions import Expression, Requirement
-from wholeprog.encoding.checks import checked_identity, checked_integer
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import MAX_BLOCK, MAX_GRID
+from wholeprog.errors import PlanError
 from wholeprog.plan.templates import checked_extents
 from wholeprog.plan.trees import checked_nesting, checked_parts
 from wholeprog.plan.values import DType
+from wholeprog.validation import checked_identity, checked_integer
 
 if TYPE_CHECKING:
     from wholeprog.dsl.module import Kernel

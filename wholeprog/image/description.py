@@ -10,8 +10,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import Target, local_bytes_per_tpc, round_up
+from wholeprog.errors import PlanError
 from wholeprog.image.recipe import Recipe, expand
 from wholeprog.image.sites import Offsets
 from wholeprog.image.symbols import (

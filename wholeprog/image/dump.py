@@ -11,11 +11,11 @@ import numpy as np
 
 from wholeprog.encoding import methods
 from wholeprog.encoding.bank0 import header_layout
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.gpfifo import segment_of
 from wholeprog.encoding.offsets import byte_offsets
 from wholeprog.encoding.sass import disassemble
 from wholeprog.encoding.targets import INSTRUCTION_BYTES
+from wholeprog.errors import PlanError
 from wholeprog.image.description import local_backing_bytes
 from wholeprog.image.image import Image
 from wholeprog.image.symbols import Anchor, KernelSymbol, TableName

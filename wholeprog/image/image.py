@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.encoding.checks import checked_integer
-from wholeprog.encoding.errors import Error
 from wholeprog.encoding.targets import Target
+from wholeprog.errors import Error
 from wholeprog.image.description import SIZE_LIMIT, Description
 from wholeprog.image.recipe import Recipe, first_difference, literal
 from wholeprog.image.sites import Bytes, Sites
 from wholeprog.image.symbols import Anchor, TableName
 from wholeprog.plan.layout import Layout
 from wholeprog.qmd.versions import qmd_version
+from wholeprog.validation import checked_integer
 
 
 class Image:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from wholeprog.encoding import targets
 from wholeprog.encoding.bank0 import header_offsets
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.image.dump import Dump
 from wholeprog.image.image import Image
 from wholeprog.image.sites import Offsets

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from wholeprog.encoding import methods
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.semaphores import SEMAPHORE_BYTES
+from wholeprog.errors import PlanError
 from wholeprog.image.dump import Dump
 from wholeprog.image.symbols import Anchor
 from wholeprog.qmd.versions import qmd_version

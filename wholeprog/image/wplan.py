@@ -11,8 +11,8 @@ from pathlib import Path
 
 from construct import ConstructError
 
-from wholeprog.cache import replacing
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
+from wholeprog.files import replacing
 from wholeprog.image.consistency import check_consistent
 from wholeprog.image.description import Description, check_size
 from wholeprog.image.wplan_fields import description_fields, description_from

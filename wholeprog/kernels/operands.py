@@ -14,7 +14,7 @@ import numpy as np
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.expressions import Expression, Scalar
 from wholeprog.dsl.schedule import Schedule, declare
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import PACK_BYTES, U8, WORDS, DType, listing, wide
 from wholeprog.plan.values import converted
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from wholeprog.dsl.schedule import Schedule
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import DType
 from wholeprog.kernels.selection import OPERATIONS, Entry, Operation, Request, recorded_requests, setting
 

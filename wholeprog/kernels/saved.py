@@ -17,11 +17,11 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from wholeprog.dsl.builders import MAIN_TARGETS
+from wholeprog.compiler.builders import MAIN_TARGETS
+from wholeprog.compiler.sources import read_file
 from wholeprog.dsl.schedule import Branches, Launch, Ordered, Repetition, Schedule
-from wholeprog.dsl.sources import read_file
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import Target, find_target
+from wholeprog.errors import PlanError
 from wholeprog.kernels import stored
 from wholeprog.kernels.registry import as_dtype
 from wholeprog.kernels.selection import Entry

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from wholeprog.cache import replacing
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
+from wholeprog.files import replacing
 
 _DAMAGE = (ValueError, TypeError, LookupError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 

@@ -10,14 +10,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from wholeprog.compiler.sources import read_file
 from wholeprog.dsl.plan import Plan
 from wholeprog.dsl.schedule import Schedule
-from wholeprog.dsl.sources import read_file
-from wholeprog.encoding.checks import checked_integer
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.kernels import stored
 from wholeprog.kernels.registry import request_and_candidates
 from wholeprog.kernels.selection import Request, setting, tuned_winner
+from wholeprog.validation import checked_integer
 
 if TYPE_CHECKING:
     from wholeprog.runtime.device import Device

@@ -15,8 +15,8 @@ import numpy as np
 from wholeprog.cache import cache_key
 from wholeprog.dsl.module import Kernel, Module, compile, load
 from wholeprog.dsl.schedule import Schedule
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import Target
+from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import C_TYPES
 from wholeprog.regions.kernel import KernelImage
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.encoding.checks import checked_identity, checked_integer
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.plan.values import DType, checked_dtype, converted, is_float, is_integer
+from wholeprog.validation import checked_identity, checked_integer
 
 MAX_DIMENSIONS = 32
 

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.encoding.checks import checked_integer
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.plan.parameters import WORD_BYTES, checked_bits, checked_part
 from wholeprog.plan.templates import LaunchTemplate
 from wholeprog.plan.values import as_array, is_integer
+from wholeprog.validation import checked_integer
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from wholeprog.encoding.checks import checked_integer
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.plan.iterations import BlockAt, Column, Iteration, adjusted_places
 from wholeprog.plan.templates import LaunchTemplate
 from wholeprog.plan.trees import checked_nesting, checked_parts
+from wholeprog.validation import checked_integer
 
 
 class LaunchSchedule:

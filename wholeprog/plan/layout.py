@@ -8,9 +8,9 @@ from functools import partial
 from types import MappingProxyType
 
 from wholeprog.device import USER_ADDRESSES
-from wholeprog.encoding.checks import checked_integer
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.semaphores import SEMAPHORE_BYTES
+from wholeprog.errors import PlanError
+from wholeprog.validation import checked_integer
 
 DEFAULT_PROGRAM_BASE = USER_ADDRESSES.start
 BUFFER_ALIGNMENT = 256  # what cudaMalloc gives, and so what kernels assume

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wholeprog.encoding.checks import checked_integer
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import MAX_BANK_BYTES, Target, find_target
+from wholeprog.errors import PlanError
 from wholeprog.plan.declarations import Terms
 from wholeprog.plan.values import converted
+from wholeprog.validation import checked_integer
 
 WORD_BYTES = 8
 PART_SIZES = (1, 2, 4, WORD_BYTES)

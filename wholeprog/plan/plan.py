@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import Target, find_target
+from wholeprog.errors import PlanError
 from wholeprog.plan.declarations import BufferDeclaration, ScalarBound, ScalarDeclaration
 from wholeprog.plan.launches import LaunchSchedule
 from wholeprog.plan.layout import DEFAULT_PROGRAM_BASE, Layout

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from wholeprog.encoding.checks import checked_identity, checked_integer
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.semaphores import SEMAPHORE_BYTES
+from wholeprog.errors import PlanError
 from wholeprog.plan.trees import checked_nesting, checked_parts
+from wholeprog.validation import checked_identity, checked_integer
 
 
 def checked_references(references: Iterable[range], what: str) -> tuple[range, ...]:

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from wholeprog.encoding.checks import checked_identity, checked_integer
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import MAX_BANK_BYTES, MAX_BLOCK, MAX_GRID, round_up
+from wholeprog.errors import PlanError
 from wholeprog.plan.parameters import ParameterBlock, Patch, parameter_block
+from wholeprog.validation import checked_identity, checked_integer
 
 BANK_GRANULE = 16
 

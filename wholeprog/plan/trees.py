@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from wholeprog.encoding.checks import checked_integer
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
+from wholeprog.validation import checked_integer
 
 # Of repeats and the like. It keeps recursion shallow, and a repeat's passes within numpy's 64 dimensions.
 MAX_NESTING = 48

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 
 DType = np.dtype[Any]
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from wholeprog.device import USER_ADDRESSES
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import (
     ADDRESS_LIMIT,
     LOCAL_WINDOW,
@@ -16,6 +15,7 @@ from wholeprog.encoding.targets import (
     SHARED_WINDOW_BYTES,
     round_up,
 )
+from wholeprog.errors import PlanError
 
 HUGE_PAGE = 2 << 20
 GUARD_BYTES = 1 << 20  # left unmapped after everything that we place

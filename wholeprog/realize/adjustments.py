@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.image.recipe import Delta, Edit, Frames
 from wholeprog.image.sites import Offsets, Sites
 from wholeprog.plan.iterations import Adjustment, Affine, BlockAt, Column, CopiesOf, QuotientRemainder, Table

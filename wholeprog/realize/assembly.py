@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from wholeprog.encoding.errors import Error, PlanError
+from wholeprog.errors import Error, PlanError
 from wholeprog.image.description import LABEL_BYTES, SIZE_LIMIT, Description
 from wholeprog.image.image import Image
 from wholeprog.image.recipe import Recipe, Zeros, literal

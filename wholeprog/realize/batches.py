@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.semaphores import SEMAPHORE_BYTES
 from wholeprog.encoding.targets import round_up
+from wholeprog.errors import PlanError
 from wholeprog.image.sites import Offsets, spread
 from wholeprog.image.symbols import BatchLoop, BatchSymbol
 from wholeprog.plan.plan import TypedPlan

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from wholeprog.encoding.bank0 import header_bytes, header_offsets
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.image.recipe import Edit, Excerpt, Recipe, Shift, apply_edit, delta
 from wholeprog.image.sites import Bytes, Offsets, Sites
 from wholeprog.image.symbols import Anchor, AnchoredSites, ScalarSites

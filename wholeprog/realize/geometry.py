@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import round_up
+from wholeprog.errors import PlanError
 from wholeprog.image.description import GPFIFO_ENTRY_BYTES, SIZE_LIMIT, check_size
 from wholeprog.image.sites import Sites
 from wholeprog.image.symbols import TableName

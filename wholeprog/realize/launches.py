@@ -10,8 +10,8 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import MAX_BANK_BYTES, round_up
+from wholeprog.errors import PlanError
 from wholeprog.image.sites import Offsets, Sites
 from wholeprog.plan.launches import Append, Concurrent, LaunchSchedule, One, Repeat
 from wholeprog.plan.plan import TypedPlan

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.plan.values import DType, as_array, byte_view, checked_dtype, converted
 from wholeprog.runtime.memory import Allocation
 

@@ -14,9 +14,9 @@ from typing import Any, Protocol
 
 from wholeprog.device import Memory, RawDevice, RawFault
 from wholeprog.encoding import methods
-from wholeprog.encoding.errors import DeviceError, DeviceFault, PlanError
 from wholeprog.encoding.gpfifo import gpfifo_entry
 from wholeprog.encoding.semaphores import RELEASE_BYTES, RELEASE_OFFSETS, SEMAPHORE_BYTES, release
+from wholeprog.errors import DeviceError, DeviceFault, PlanError
 
 # The control page: the counter, the start mark of a profile, two short segments, then a fence for each slot.
 _COUNTER, _MARK, _MARK_SEGMENT, _RESET_SEGMENT, _FENCES = 0, SEMAPHORE_BYTES, 64, 128, 256

@@ -10,9 +10,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from wholeprog.device import USER_ADDRESSES, DeviceFacts, RawDevice, RawFault, Usage
-from wholeprog.encoding.checks import checked_integer
-from wholeprog.encoding.errors import DeviceError, DeviceFault, PlanError
 from wholeprog.encoding.targets import SM86, Target, find_target
+from wholeprog.errors import DeviceError, DeviceFault, PlanError
 from wholeprog.image.image import Image
 from wholeprog.realize.addresses import HUGE_PAGE
 from wholeprog.runtime.arrays import DeviceArray
@@ -20,6 +19,7 @@ from wholeprog.runtime.channel import Channel, control_bytes
 from wholeprog.runtime.loading import load
 from wholeprog.runtime.memory import AddressSpace, Request
 from wholeprog.runtime.program import Program
+from wholeprog.validation import checked_integer
 
 DEVICE_KINDS = ("software", "nvidia")
 _CONTROL_ADDRESS = (

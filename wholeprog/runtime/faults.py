@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wholeprog.device import RawFault
-from wholeprog.encoding.errors import DeviceFault
+from wholeprog.errors import DeviceFault
 from wholeprog.image.description import Description, source_line
 from wholeprog.image.symbols import Anchor
 from wholeprog.qmd.versions import qmd_version

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from wholeprog.device import DeviceFacts, Usage
-from wholeprog.encoding.errors import PlanError
 from wholeprog.encoding.targets import CODE_OVERREAD_BYTES
+from wholeprog.errors import PlanError
 from wholeprog.image.description import Description, local_backing_bytes
 from wholeprog.image.recipe import expand
 from wholeprog.image.sites import Bytes

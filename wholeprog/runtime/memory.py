@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wholeprog.device import GRANULE, USER_ADDRESSES, Memory, RawDevice, Usage
-from wholeprog.encoding.errors import DeviceError
 from wholeprog.encoding.targets import round_up
+from wholeprog.errors import DeviceError
 from wholeprog.realize.addresses import GUARD_BYTES, HUGE_PAGE
 
 

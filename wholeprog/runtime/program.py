@@ -12,9 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wholeprog.device import Counters, RawFault
-from wholeprog.encoding.checks import checked_integer
-from wholeprog.encoding.errors import DeviceError, DeviceFault, PlanError
 from wholeprog.encoding.semaphores import SEMAPHORE_BYTES
+from wholeprog.errors import DeviceError, DeviceFault, PlanError
 from wholeprog.image.image import Image
 from wholeprog.image.symbols import Anchor, Role, TableName, Variable
 from wholeprog.runtime.arrays import DeviceArray
@@ -22,6 +21,7 @@ from wholeprog.runtime.channel import Channel, Submission, checked_timeout
 from wholeprog.runtime.faults import Namer
 from wholeprog.runtime.loading import Loaded
 from wholeprog.runtime.scalars import Scalars
+from wholeprog.validation import checked_integer
 
 if TYPE_CHECKING:
     from wholeprog.runtime.device import Device

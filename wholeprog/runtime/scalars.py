@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.image.description import Description
 from wholeprog.image.sites import Bytes, Words
 from wholeprog.plan.declarations import ScalarBound, Terms

@@ -8,14 +8,14 @@ import time
 from collections.abc import Callable
 
 from wholeprog.device import Counters, DeviceFacts, Memory, RawFault, Usage
-from wholeprog.encoding.errors import DeviceError
 from wholeprog.encoding.targets import Target, find_target
-from wholeprog.simulator.channel import Channel
-from wholeprog.simulator.compute import ComputeEngine
-from wholeprog.simulator.execution import Host, Races
-from wholeprog.simulator.faults import Faulted, Kind
-from wholeprog.simulator.launches import Loader
-from wholeprog.simulator.memory import AddressSpace
+from wholeprog.errors import DeviceError
+from wholeprog.simulator.commands.channel import Channel
+from wholeprog.simulator.commands.compute import ComputeEngine
+from wholeprog.simulator.engine.execution import Host, Races
+from wholeprog.simulator.engine.faults import Faulted, Kind
+from wholeprog.simulator.engine.launches import Loader
+from wholeprog.simulator.engine.memory import AddressSpace
 
 WATCHDOG_CYCLES = 1 << 33  # about five seconds of one SM partition
 _SLICE_SECONDS = 0.02

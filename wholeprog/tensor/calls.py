@@ -7,7 +7,7 @@ from typing import Any
 
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import I32, NUMBERS, listing
 from wholeprog.plan.declarations import checked_shape
 from wholeprog.tensor.conversion import operand

@@ -8,14 +8,14 @@ import numpy as np
 
 from wholeprog.dsl.buffers import View, scratch
 from wholeprog.dsl.expressions import Expression, Scalar, TableEntry
-from wholeprog.encoding.checks import checked_integer
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import F32, I32, I64, DType
 from wholeprog.plan.declarations import checked_shape
 from wholeprog.plan.values import as_array, converted
 from wholeprog.tensor.dtypes import DEFAULTS, promoted, tensor_dtype
 from wholeprog.tensor.graph import Apply, Iota, Node, Read, number
 from wholeprog.tensor.tape import Tensor, TensorLike, checked_size, record
+from wholeprog.validation import checked_integer
 
 
 def asarray(value: TensorLike, dtype: Any = None) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import C_TYPES as CATALOG_C_TYPES
 from wholeprog.kernels.dtypes import F32, I32, DType, listing
 from wholeprog.plan.values import checked_dtype

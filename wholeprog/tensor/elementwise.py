@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.tensor.conversion import of_one_dtype, ones, operand, require_flags
 from wholeprog.tensor.dtypes import BOOL
 from wholeprog.tensor.graph import Apply

@@ -9,7 +9,7 @@ from typing import Any
 from wholeprog.dsl.algebra import Sum
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.expressions import as_sum, simplest
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.tensor.conversion import asarray, ones, operand, zeros
 from wholeprog.tensor.graph import Offset, inputs_first
 from wholeprog.tensor.names import current_name, recording_as

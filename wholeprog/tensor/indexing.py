@@ -16,7 +16,7 @@ from wholeprog import kernels
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.expressions import Expression, Scalar, as_sum, required_range, simplest
 from wholeprog.dsl.schedule import Schedule
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import I32, I64, INDICES
 from wholeprog.tensor.calls import summable
 from wholeprog.tensor.conversion import asarray, of_one_dtype, operand, weak_kind, zeros

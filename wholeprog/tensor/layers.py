@@ -12,8 +12,7 @@ from wholeprog import kernels
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.expressions import Expression, Scalar
 from wholeprog.dsl.schedule import Schedule
-from wholeprog.encoding.checks import checked_integer
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import I64, wide
 from wholeprog.kernels.operands import Number
 from wholeprog.tensor.calls import from_catalog
@@ -23,6 +22,7 @@ from wholeprog.tensor.indexing import checked_index
 from wholeprog.tensor.products import einsum
 from wholeprog.tensor.shapes import checked_axis, moved
 from wholeprog.tensor.tape import Tensor, TensorLike, with_pullback
+from wholeprog.validation import checked_integer
 
 
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:

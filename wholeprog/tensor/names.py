@@ -8,8 +8,8 @@ from contextvars import ContextVar
 from copy import copy
 
 from wholeprog.dsl.schedule import Branches, Launch, Ordered, Repetition, Schedule
-from wholeprog.encoding.checks import checked_identity
 from wholeprog.plan.trees import flattened
+from wholeprog.validation import checked_identity
 
 _current: ContextVar[str | None] = ContextVar("name", default=None)
 

@@ -8,7 +8,7 @@ from math import prod
 from string import ascii_letters
 
 from wholeprog import kernels
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.kernels.families.einsum import parse_subscripts
 from wholeprog.kernels.families.transpose import strides_of
 from wholeprog.tensor.calls import from_catalog, summable

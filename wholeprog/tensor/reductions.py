@@ -8,8 +8,7 @@ from math import prod
 
 from wholeprog import kernels
 from wholeprog.dsl.schedule import Schedule
-from wholeprog.encoding.checks import checked_integer
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import wide
 from wholeprog.tensor.calls import from_catalog, summable
 from wholeprog.tensor.conversion import arange, of_one_dtype, operand
@@ -17,6 +16,7 @@ from wholeprog.tensor.elementwise import where
 from wholeprog.tensor.graph import Shape
 from wholeprog.tensor.shapes import broadcast_to, checked_axes, checked_axis, flip
 from wholeprog.tensor.tape import Axes, Pullback, Tensor, TensorLike
+from wholeprog.validation import checked_integer
 
 
 def _reduced(

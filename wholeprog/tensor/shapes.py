@@ -12,8 +12,7 @@ import numpy as np
 
 from wholeprog.dsl.expressions import Expression, as_sum, simplest
 from wholeprog.dsl.schedule import sequence
-from wholeprog.encoding.checks import checked_integer
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.kernels.families.transpose import strides_of
 from wholeprog.plan.declarations import checked_shape
 from wholeprog.tensor.conversion import of_one_dtype, operand
@@ -32,6 +31,7 @@ from wholeprog.tensor.graph import (
     number,
 )
 from wholeprog.tensor.tape import Axes, Pullback, Tensor, TensorLike, checked_size, record
+from wholeprog.validation import checked_integer
 
 
 def checked_axis(operation: str, axis: Any, shape: Shape) -> int:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import wholeprog.tensor as package  # operators are defined in modules that import this one
 from wholeprog.dsl.buffers import View
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import DType
 from wholeprog.kernels.operands import MAX_ELEMENTS
 from wholeprog.tensor.graph import Node, Operation, Shape, number

@@ -12,7 +12,7 @@ import numpy as np
 from wholeprog.dsl.buffers import View, scratch
 from wholeprog.dsl.expressions import Expression, table
 from wholeprog.dsl.schedule import Schedule, repeat, sequence
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import wide
 from wholeprog.tensor.conversion import asarray, operand, weak_kind
 from wholeprog.tensor.elementwise import sqrt

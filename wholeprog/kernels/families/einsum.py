@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from wholeprog.dsl.buffers import View, scratch
 from wholeprog.dsl.schedule import Schedule, sequence
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import NUMBERS
 from wholeprog.kernels.families import reduce
 from wholeprog.kernels.families.elementwise import multiply, outer

@@ -8,7 +8,7 @@ from typing import Any
 
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule, declare, sequence
-from wholeprog.encoding.errors import PlanError
+from wholeprog.errors import PlanError
 from wholeprog.tensor.conversion import of_one_dtype, operand, weak_kind, zeros
 from wholeprog.tensor.graph import Node, Read, copy_of, inputs_first, is_part, needed_nodes
 from wholeprog.tensor.lowering.epilogues import with_epilogues

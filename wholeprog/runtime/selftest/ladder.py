@@ -1,0 +1,203 @@
+"""The steps of `wholeprog selftest`. Each adds one thing, so the first to fail says what is wrong."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from wholeprog.device import USER_ADDRESSES, RawDevice, Usage
+from wholeprog.dsl.batches import batch
+from wholeprog.dsl.buffers import Buffer
+from wholeprog.dsl.module import Module, compile
+from wholeprog.dsl.plan import Plan
+from wholeprog.dsl.schedule import Schedule, repeat
+from wholeprog.encoding.gpfifo import gpfifo_entry
+from wholeprog.encoding.semaphores import SEMAPHORE_BYTES, release
+from wholeprog.encoding.targets import KIB, WARP_SIZE
+from wholeprog.errors import DeviceFault, Error
+from wholeprog.runtime.device import Device, run
+
+Figures = dict[str, float]
+
+SEMAPHORE_SECONDS = 5.0
+KERNEL_SECONDS = 30.0  # on a GPU they take milliseconds; the software device compiles them first
+COPY_BYTES = (5 << 20) + 3  # more than both staging slots, and ragged
+BLOCK = 256
+QUEUED_LAUNCHES = 1000
+
+
+@cache
+def kernels() -> Module:
+    return compile(Path(__file__).with_suffix(".cu").read_text())
+
+
+def expect(what: str, found: ArrayLike, wanted: ArrayLike) -> None:
+    found, wanted = (each.ravel() for each in np.broadcast_arrays(found, wanted))
+    wrong = np.flatnonzero(found != wanted)
+    if len(wrong):
+        first = wrong[0]
+        raise Error(
+            f"{len(wrong):,} of {len(found):,} values of {what} are wrong; "
+            f"the first, number {first}, is {int(found[first]):#x} and should be {int(wanted[first]):#x}"
+        )
+
+
+def results(device: Device, plan: Plan, dispatch: str = "v1") -> dict[str, NDArray[Any]]:
+    return run(plan.realize(device.target, dispatch=dispatch), None, device, timeout=KERNEL_SECONDS)
+
+
+def semaphore(raw: RawDevice) -> None:
+    payload, memory = 0x1234_5678_9ABC, raw.map(USER_ADDRESSES.start, KIB, Usage.SEMAPHORE)
+    segment = release(memory.address, payload, wide=True)
+    memory.write(SEMAPHORE_BYTES, memoryview(segment))
+    raw.ring[0] = gpfifo_entry(memory.address + SEMAPHORE_BYTES, len(segment))
+    raw.doorbell(1)
+    words, deadline = memory.view().cast("Q"), time.monotonic() + SEMAPHORE_SECONDS
+    while words[0] == 0:
+        if fault := raw.poll():
+            raise DeviceFault(f"{fault.kind}: {fault.detail}", fault.kind)
+        if words[0] == 0 and time.monotonic() > deadline:
+            raise DeviceFault(f"nothing was released in {SEMAPHORE_SECONDS:g} s, with no fault", "timeout")
+    raw.acquire()
+    expect("the semaphore", words[0], payload)
+
+
+def copies(raw: RawDevice) -> None:
+    sent, back = (
+        np.random.default_rng(0).integers(1, 256, COPY_BYTES, np.uint8),
+        np.ones(COPY_BYTES, np.uint8),
+    )
+    for _ in range(2):  # the second mapping is likely to get the pages that the first has filled
+        memory = raw.map(USER_ADDRESSES.start + (1 << 30), COPY_BYTES, Usage.DATA)
+        memory.read(0, back.data)
+        expect("new memory", back, 0)
+        memory.write(0, sent.data)
+        memory.read(0, back.data)
+        expect("what was read back", back, sent)
+        raw.unmap(memory)
+
+
+def one_store(device: Device) -> None:
+    launch = kernels()["store"].launch(Buffer("out", np.uint32, 1), grid=1, block=1)
+    expect("the stored word", results(device, Plan(launch))["out"], 0xC0FFEE)
+
+
+def parameters(device: Device) -> None:
+    arguments = (np.uint8(200), np.int64(-(3 << 40)), np.int16(-7), np.float32(1.5), np.int32(123_456))
+    echoed = Buffer("echoed", np.int64, 6)
+    for grid, block in (((3, 1, 1), (1024, 1, 1)), ((2, 3, 5), (7, 5, 3))):
+        threads = int(np.prod(grid + block))
+        ranks = Buffer("ranks", np.uint32, threads)
+        launch = kernels()["parameters"].launch(*arguments, echoed, ranks, grid=grid, block=block)
+        found = results(device, Plan(launch))
+        expect("the echoed arguments", found["echoed"], [200, -(3 << 40), -7, 0x3FC0_0000, 123_456, grid[2]])
+        expect(f"the ranks in grid {grid} of blocks {block}", found["ranks"], np.arange(threads) + 1)
+
+
+def shared_memory(device: Device) -> None:
+    blocks, static_bytes = 8, 4 * BLOCK
+    out = Buffer("out", np.uint32, (blocks, BLOCK))
+    wanted = 4 * (1000 * np.arange(blocks)[:, None] + np.arange(BLOCK))
+    for dynamic in (4 * BLOCK, device.target.max_shared_bytes - static_bytes):
+        launch = kernels()["shared_memory"].launch(
+            out, dynamic // 4, grid=blocks, block=BLOCK, shared=dynamic
+        )
+        expect(f"the sums with {dynamic:,} dynamic bytes", results(device, Plan(launch))["out"], wanted)
+
+
+def local_memory(device: Device) -> None:
+    threads, shift = device.facts.sm_count * device.target.warps_per_sm * WARP_SIZE, 5  # every warp slot
+    out, ranks = Buffer("out", np.uint32, threads), np.arange(threads)
+    launch = kernels()["local_memory"].launch(out, shift, grid=threads // BLOCK, block=BLOCK)
+    expect("the stacks", results(device, Plan(launch))["out"], 16 * ranks + (ranks - shift) % 16)
+
+
+def constant_banks(device: Device) -> None:
+    launch = kernels()["constant_banks"].launch(Buffer("out", np.uint32, 8), grid=1, block=8)
+    expect("the tables' sums", results(device, Plan(launch))["out"], [802, 703, 605, 507, 411, 313, 217, 119])
+
+
+def dependent_chain(launches: int, rounds: int) -> tuple[Schedule, NDArray[np.uint32]]:
+    """Launches that each read the row before their own, and the rows that they should leave."""
+    wanted = np.zeros((launches + 1, 2 * BLOCK), np.uint32)
+    wanted[0] = np.arange(2 * BLOCK)
+    rows = Buffer("rows", np.uint32, wanted.shape, init=wanted.copy())
+    multiplier, increment = 1, 0  # of all the rounds together
+    for _ in range(rounds):
+        multiplier, increment = multiplier * 1664525 % 2**32, (increment * 1664525 + 1013904223) % 2**32
+    for row in range(launches):
+        wanted[row + 1] = wanted[row, ::-1] * np.uint32(multiplier) + np.uint32(increment)
+    kernel = kernels()["dependent"]
+    return repeat(
+        launches, lambda i: kernel.launch(rows[i], rows[i + 1], rounds, grid=2, block=BLOCK)
+    ), wanted
+
+
+def dependent_launches(device: Device, dispatch: str) -> None:
+    schedule, wanted = dependent_chain(launches=8, rounds=2000)
+    expect("the rows", results(device, Plan(schedule), dispatch)["rows"], wanted)
+
+
+def increments(count: int) -> Schedule:
+    counter = Buffer("counter", np.uint32, 1)
+    return repeat(count, lambda _: kernels()["increment"].launch(counter, grid=1, block=1))
+
+
+def ring_wrap(device: Device) -> None:
+    batches = device.facts.ring_entries + 3
+    plan = Plan(increments(1), batch("increment", range(1)).repeat(batches, reference_stride=0))
+    expect("the count of batches", results(device, plan)["counter"], batches)
+
+
+def profile(device: Device) -> Figures:
+    schedule, wanted = dependent_chain(launches=4, rounds=20_000)  # longer than the coarsest clock's tick
+    with device.load(Plan(schedule).profiled().realize(device.target)) as program:
+        timings = program.profile(timeout=KERNEL_SECONDS)
+        expect("the rows", program["rows"].get(), wanted)
+    nanoseconds = timings["end"] - timings["start"]
+    if len(timings) != schedule.launch_count or not np.all((nanoseconds > 0) & (nanoseconds < 10**9)):
+        raise Error(f"the timestamps give these durations, in nanoseconds: {nanoseconds.tolist()}")
+    clock = "modelled" if device.facts.modelled else "measured"
+    return {f"{clock} kernel microseconds": float(np.median(nanoseconds)) / 1000}
+
+
+def launch_time(device: Device) -> Figures:
+    """By the host's clock, which on the software device says nothing about a GPU."""
+
+    def microseconds(launches: int, dispatch: str, runs: int) -> float:
+        seconds = []
+        with device.load(Plan(increments(launches)).realize(device.target, dispatch=dispatch)) as program:
+            for _ in range(runs):
+                started = time.perf_counter()
+                program.run(timeout=KERNEL_SECONDS)
+                seconds.append(time.perf_counter() - started)
+            expect("the count of launches", program["counter"].get(), launches * runs)
+        return float(np.median(seconds)) / launches * 1e6
+
+    return {
+        "host microseconds for a launch and its wait": microseconds(1, "v1", runs=101),
+        "host microseconds for a queued launch (v1)": microseconds(QUEUED_LAUNCHES, "v1", runs=3),
+        "host microseconds for a queued launch (chained)": microseconds(QUEUED_LAUNCHES, "chained", runs=3),
+    }
+
+
+# These need no launcher, and no compute class.
+RAW_STEPS: dict[str, Callable[[RawDevice], Figures | None]] = {"semaphore": semaphore, "copies": copies}
+KERNEL_STEPS: dict[str, Callable[[Device], Figures | None]] = {
+    "one store": one_store,
+    "parameters": parameters,
+    "shared memory": shared_memory,
+    "local memory": local_memory,
+    "constant banks": constant_banks,
+    "dependent launches (v1)": partial(dependent_launches, dispatch="v1"),
+    "dependent launches (chained)": partial(dependent_launches, dispatch="chained"),
+    "ring wrap": ring_wrap,
+    "profile": profile,
+    "launch time": launch_time,
+}

@@ -1,0 +1,261 @@
+"""The channel: walks the ring's segments and executes their methods."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from typing import TypeAlias
+
+from wholeprog.encoding import gpfifo, methods
+from wholeprog.encoding.methods import HEADER, METHODS, HeaderKind, Method, PcasAction, SemaphoreOperation
+from wholeprog.encoding.targets import LOCAL_WINDOW_BYTES
+from wholeprog.simulator.commands.compute import MOST_IN_FLIGHT, ComputeEngine
+from wholeprog.simulator.engine.faults import Kind, faulted
+from wholeprog.simulator.engine.launches import NO_WINDOW, EngineState
+
+# Executes one data word. If that takes time, it returns a generator, which yields when the slice is over.
+Action: TypeAlias = Callable[[int], Iterator[None] | None]
+
+ACQUIRE_PATIENCE = 20.0  # seconds for the host to write a semaphore that the channel waits on
+_INSTRUCTION_CACHE = methods.INVALIDATE_SHADER_CACHES.layout["INSTRUCTION"].mask
+_SCHEDULING = {
+    PcasAction.SCHEDULE,
+    PcasAction.INVALIDATE_COPY_SCHEDULE,
+    PcasAction.PREFETCH_SCHEDULE,
+    PcasAction.INVALIDATE_PREFETCH_COPY_SCHEDULE,
+}
+_ACQUIRES: dict[int, Callable[[int, int, int], bool]] = {
+    SemaphoreOperation.ACQUIRE: lambda value, payload, modulus: value == payload,
+    SemaphoreOperation.ACQ_STRICT_GEQ: lambda value, payload, modulus: value >= payload,
+    SemaphoreOperation.ACQ_CIRC_GEQ: lambda value, payload, modulus: (
+        (value - payload) % modulus < modulus // 2
+    ),
+    SemaphoreOperation.ACQ_AND: lambda value, payload, modulus: value & payload != 0,
+    SemaphoreOperation.ACQ_NOR: lambda value, payload, modulus: value | payload != modulus - 1,
+}
+_ENGINE_STATE = {
+    "shared_window": methods.SET_SHADER_SHARED_MEMORY_WINDOW_A,
+    "local_window": methods.SET_SHADER_LOCAL_MEMORY_WINDOW_A,
+    "local_backing": methods.SET_SHADER_LOCAL_MEMORY_A,
+    "local_bytes_per_tpc": methods.SET_SHADER_LOCAL_MEMORY_NON_THROTTLED_A,
+}
+
+
+class Channel:
+    """`put` is the host's index in the ring, and `get` the channel's."""
+
+    def __init__(self, engine: ComputeEngine, ring: memoryview) -> None:
+        self.engine, self._ring = engine, ring
+        self.put = self.get = 0
+        self._loader, self._target = engine.loader, engine.loader.target
+        self._loader.set_state(EngineState())
+        self._latched: dict[int, int] = {}  # the last word sent to each method that only holds one
+        self._latches_changed = False
+        self._bound: set[int] = set()  # subchannels
+        self._qmd: int | None = None
+        self._headers: dict[int, tuple[list[Action], int | None]] = {}
+        self._actions: dict[Method, Action] = {
+            methods.SEM_EXECUTE: self._execute_semaphore,
+            methods.WFI: self._wait,
+            methods.WAIT_FOR_IDLE: self._wait,
+            methods.INVALIDATE_SHADER_CACHES: self._invalidate_and_wait,
+            methods.INVALIDATE_SHADER_CACHES_NO_WFI: self._invalidate,
+            methods.SET_SPA_VERSION: self._check_spa_version,
+            methods.SEND_PCAS_A: self._name_qmd,
+            methods.SEND_SIGNALING_PCAS2_B: self._send_qmd,
+            methods.SET_REPORT_SEMAPHORE_D: self._report_semaphore,
+        }
+
+    def work(self) -> Generator[None]:
+        """Never ends. Yields when the engine's slice is over or only the host can act."""
+        while True:
+            while self.get != self.put:
+                entry, self.get = self._ring[self.get], (self.get + 1) % len(self._ring)
+                yield from self._walk(entry)
+            yield from self.engine.drain()
+            if self.engine.announced:  # the host may have seen it before it submits more
+                self.engine.order_all()
+            if self.get == self.put:
+                yield
+
+    def _walk(self, entry: int) -> Iterator[None]:
+        address, size = gpfifo.segment_of(entry)
+        if size == 0:
+            if opcode := gpfifo.ENTRY["GET_HI"].decode(entry):
+                raise faulted(Kind.BAD_PUSHBUFFER, f"the ring has a control entry with opcode {opcode}")
+            return
+        segment = self._loader.memory.view(address, size)
+        if segment is None:
+            detail = f"the pushbuffer segment of {size} bytes at {address:#x} is not in mapped memory"
+            raise faulted(Kind.BAD_PUSHBUFFER, detail, address=address)
+        words, position, end, headers = segment.cast("I"), 0, size // 4, self._headers
+        while position < end:
+            header = words[position]
+            if header not in headers:
+                if HEADER["SEC_OP"].decode(header) == HeaderKind.END_PB_SEGMENT:
+                    break
+                headers[header] = self._decode_header(header, address + 4 * position)
+            actions, immediate = headers[header]
+            position += 1
+            if immediate is None and position + len(actions) > end:
+                detail = f"the header at {address + 4 * position - 4:#x} sends words past its segment's end"
+                raise faulted(Kind.BAD_PUSHBUFFER, detail)
+            for action in actions:
+                if immediate is None:
+                    waiting = action(words[position])
+                    position += 1
+                else:
+                    waiting = action(immediate)
+                if waiting:
+                    yield from waiting
+        if time.monotonic() > self.engine.deadline:
+            yield
+
+    def _decode_header(self, header: int, address: int) -> tuple[list[Action], int | None]:
+        first, subchannel, count, kind = HEADER.unpack(header).values()
+        if header and (kind not in tuple(HeaderKind) or header & ~HEADER.mask):
+            raise faulted(
+                Kind.BAD_PUSHBUFFER, f"the word at {address:#x}, {header:#010x}, is no method header"
+            )
+        if kind == HeaderKind.IMMD_DATA_METHOD:
+            return [self._action_for(4 * first, subchannel)], count
+        advances = {HeaderKind.NON_INC_METHOD.value: 0, HeaderKind.ONE_INC.value: 1}.get(kind, count)
+        return [
+            self._action_for(4 * (first + min(index, advances)), subchannel) for index in range(count)
+        ], None
+
+    def _action_for(self, offset: int, subchannel: int) -> Action:
+        if (method := METHODS.get(offset)) is None:
+            raise faulted(Kind.BAD_METHOD, f"method {offset:#06x} is unknown to the software device")
+        if method is methods.SET_OBJECT:
+            return partial(self._bind, subchannel)
+        if offset >= methods.FIRST_ENGINE_METHOD and subchannel not in self._bound:
+            raise faulted(
+                Kind.BAD_CLASS, f"{method.name} was sent to subchannel {subchannel}, which has no class"
+            )
+        return self._actions.get(method) or partial(self._latch, method)
+
+    def _latch(self, method: Method, data: int) -> None:
+        if self._latched.get(method.offset) != data:
+            _fields(method, data)
+            self._latched[method.offset] = data
+            self._latches_changed |= method.offset >= methods.FIRST_ENGINE_METHOD
+
+    def _pair(self, high: int, low: int) -> int:
+        return self._latched.get(high, 0) << 32 | self._latched.get(low, 0)
+
+    def _bind(self, subchannel: int, data: int) -> None:
+        if (given := methods.SET_OBJECT.layout["NVCLASS"].decode(data)) != self._target.compute_class:
+            detail = (
+                f"SET_OBJECT names class {given:#x}, and {self._target}'s is {self._target.compute_class:#x}"
+            )
+            raise faulted(Kind.BAD_CLASS, detail)
+        self._bound.add(subchannel)
+
+    def _check_spa_version(self, data: int) -> None:
+        if data != self._target.spa_version:
+            detail = (
+                f"SET_SPA_VERSION is {data:#06x}, and {self._target}'s is {self._target.spa_version:#06x}"
+            )
+            raise faulted(Kind.BAD_CLASS, detail)
+
+    def _wait(self, data: int = 0) -> Iterator[None]:
+        yield from self.engine.drain()
+        self.engine.order_all()
+
+    def _invalidate(self, data: int) -> None:
+        self._loader.invalidations += data & _INSTRUCTION_CACHE
+
+    def _invalidate_and_wait(self, data: int) -> Iterator[None]:
+        self._invalidate(data)
+        return self._wait()
+
+    def _name_qmd(self, data: int) -> None:
+        self._qmd = data << 8
+
+    def _send_qmd(self, data: int) -> Iterator[None] | None:
+        if data not in _SCHEDULING:
+            if data not in tuple(PcasAction):
+                raise faulted(
+                    Kind.BAD_METHOD, f"the software device does not implement PCAS action {data:#x}"
+                )
+            return None
+        if self._qmd is None:
+            raise faulted(Kind.BAD_METHOD, "a launch was scheduled before SEND_PCAS_A named a QMD")
+        if self._latches_changed:
+            self._update_engine_state()
+        self.engine.sent.append(self._loader.fetch(self._qmd))
+        return self.engine.drain() if len(self.engine.sent) >= MOST_IN_FLIGHT else None
+
+    def _update_engine_state(self) -> None:
+        self._latches_changed = False
+        pairs = {name: (upper.offset, upper.offset + 4) for name, upper in _ENGINE_STATE.items()}
+        state = EngineState(
+            **{name: self._pair(*pair) for name, pair in pairs.items() if pair[1] in self._latched}
+        )
+        if (
+            state.local_window != NO_WINDOW
+            and abs(state.local_window - state.shared_window) < LOCAL_WINDOW_BYTES
+        ):
+            raise faulted(
+                Kind.BAD_METHOD, f"the shared and local windows overlap, at {state.local_window:#x}"
+            )
+        self._loader.set_state(state)
+
+    def _execute_semaphore(self, data: int) -> Iterator[None]:
+        fields = _fields(methods.SEM_EXECUTE, data)
+        address = self._pair(methods.SEM_ADDR_HI.offset, methods.SEM_ADDR_LO.offset)
+        payload = self._pair(methods.SEM_PAYLOAD_HI.offset, methods.SEM_PAYLOAD_LO.offset)
+        operation, size = fields["OPERATION"], 8 if fields["PAYLOAD_SIZE"] else 4
+        if operation in _ACQUIRES:
+            yield from self._acquire(_ACQUIRES[operation], address, payload, size)
+            return
+        if operation != SemaphoreOperation.RELEASE:
+            raise faulted(
+                Kind.BAD_METHOD, f"the software device does not implement semaphore operation {operation}"
+            )
+        if fields["RELEASE_WFI"]:
+            yield from self._wait()
+        self.engine.write_semaphore(address, payload, size, stamped=bool(fields["RELEASE_TIMESTAMP"]))
+
+    def _acquire(
+        self, test: Callable[[int, int, int], bool], address: int, payload: int, size: int
+    ) -> Iterator[None]:
+        def passes() -> bool:
+            modulus = 1 << 8 * size
+            return test(
+                int.from_bytes(self.engine.semaphore(address, size), "little"), payload % modulus, modulus
+            )
+
+        if not passes():
+            yield from self._wait()  # a launch may write it
+        elif self.engine.announced and not self.engine.busy:
+            self.engine.order_all()
+        deadline = time.monotonic() + ACQUIRE_PATIENCE
+        while not passes():
+            if time.monotonic() > deadline:
+                detail = f"the semaphore at {address:#x} lacks {payload:#x} after {ACQUIRE_PATIENCE:g} s"
+                raise faulted(Kind.DEADLOCK, detail, address=address)
+            yield
+
+    def _report_semaphore(self, data: int) -> Iterator[None]:
+        """Its write follows the launches before it. Nothing says that later ones wait."""
+        fields = _fields(methods.SET_REPORT_SEMAPHORE_D, data)
+        if fields["OPERATION"] or fields["REDUCTION_ENABLE"]:
+            raise faulted(
+                Kind.BAD_METHOD, "of SET_REPORT_SEMAPHORE_D, the software device implements plain releases"
+            )
+        yield from self.engine.drain()
+        address = self._pair(methods.SET_REPORT_SEMAPHORE_A.offset, methods.SET_REPORT_SEMAPHORE_B.offset)
+        payload = self._latched.get(methods.SET_REPORT_SEMAPHORE_C.offset, 0)
+        self.engine.write_semaphore(address, payload, 4, stamped=not fields["STRUCTURE_SIZE"])
+        self.engine.announced = True
+
+
+def _fields(method: Method, data: int) -> dict[str, int]:
+    if stray := data & ~method.layout.mask:
+        raise faulted(
+            Kind.BAD_METHOD, f"{method.name} was sent {data:#x}, whose bits {stray:#x} are in no field"
+        )
+    return method.layout.unpack(data)

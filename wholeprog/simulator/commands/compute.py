@@ -1,0 +1,150 @@
+"""The compute engine: runs the launches that have been sent, and keeps the modelled clock."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from wholeprog.device import Counters, RawFault
+from wholeprog.encoding.semaphores import SEMAPHORE_BYTES
+from wholeprog.qmd.descriptor import ReleaseSize
+from wholeprog.simulator.engine.counters import ModelledClock, counters_of
+from wholeprog.simulator.engine.execution import Execution, Host, Races
+from wholeprog.simulator.engine.faults import Kind, faulted
+from wholeprog.simulator.engine.launches import Scheduled
+from wholeprog.simulator.engine.state import Watch
+
+MOST_IN_FLIGHT = 128  # launches, as on the GPUs
+
+
+@dataclass(slots=True)
+class _Chain:
+    """Dependent QMDs, one of which is running. `landmark` is an earlier one, for noticing a cycle."""
+
+    execution: Execution
+    landmark: int
+    length: int = 1
+
+
+class ComputeEngine:
+    """Attributes:
+    deadline: when a generator of this class next yields, on `time.monotonic`'s clock.
+    announced: the end of a launch has been written to a semaphore since the last wait.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self.host, self.loader = host, host.loader
+        self.sent: list[Scheduled] = []
+        self.clock = ModelledClock(self.loader.target, self.loader.sm_count)
+        self.deadline = 0.0
+        self.announced = False
+        self.launches_ended = 0
+        self._running: deque[_Chain] = deque()
+        self.observe(None)
+
+    def observe(self, observer: Callable[[int, Counters], None] | None) -> None:
+        self._observer = observer
+        self.host.watch = Watch.COUNT * bool(observer) | Watch.CHECK * bool(self.host.races)
+        self.host.idle_cores.clear()
+        self.loader.instrumented = bool(self.host.watch)
+        self.loader.forget()
+        self.loader.memory.keep_stamps(bool(observer))
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.sent or self._running)
+
+    def drain(self) -> Iterator[None]:
+        """Finish all that was sent, the latest first: a missing wait should change the result."""
+        running = self._running
+        while self.sent or running:
+            if self.sent and (not running or running[0].execution.starved):
+                launch = self.sent.pop()
+                running.appendleft(_Chain(self._start(launch, None), launch.qmd))
+            execution = running[0].execution
+            if not execution.finished:
+                execution.advance(self.deadline)
+            if execution.finished:
+                self._finish(running[0])
+            elif execution.starved and not self.sent:
+                running.rotate()
+            if time.monotonic() > self.deadline:
+                yield
+
+    def order_all(self) -> None:
+        """Something has waited for every launch so far."""
+        self.announced = False
+        if races := self.host.races:
+            races.order_all()
+            if races.nearly_spent:
+                self.host.races = Races()
+                for region in self.loader.memory.regions:
+                    region.renew_shadow()
+
+    def abandon(self) -> RawFault | None:
+        unfinished = [chain.execution for chain in self._running if not chain.execution.finished]
+        position = (
+            unfinished[0].position(Kind.TIMEOUT, "the launch was still running") if unfinished else None
+        )
+        self.sent.clear()
+        self._running.clear()
+        self.order_all()
+        return position
+
+    def write_semaphore(self, address: int, payload: int, size: int, *, stamped: bool) -> None:
+        """`size` is the payload's. With a timestamp, the structure is 16 bytes whatever that is."""
+        length = SEMAPHORE_BYTES if stamped else size
+        memory = self.semaphore(address, length)
+        if stamped:
+            memory[8:] = self.clock.nanoseconds.to_bytes(8, "little")
+        memory[:8] = (payload % (1 << 8 * size)).to_bytes(min(length, 8), "little")
+
+    def semaphore(self, address: int, size: int) -> memoryview:
+        memory = self.loader.memory.view(address, size)
+        if memory is None or address % size:
+            wrong = "is not in mapped memory" if memory is None else f"is not aligned to {size}"
+            raise faulted(
+                Kind.BAD_SEMAPHORE, f"the {size}-byte semaphore at {address:#x} {wrong}", address=address
+            )
+        return memory
+
+    def _start(self, launch: Scheduled, chain_start: int | None) -> Execution:
+        return Execution(self.host, launch, self.clock.cycles, chain_start)
+
+    def _finish(self, chain: _Chain) -> None:
+        execution = chain.execution
+        launch, cores = execution.launch, execution.cores
+        template, (width, height, depth) = launch.template, launch.grid
+        cycles = global_bytes = 0
+        for core in cores:
+            cycles, global_bytes = cycles + core.worker.spent, global_bytes + core.worker.global_bytes
+        elapsed = self.clock.charge(cycles, global_bytes, width * height * depth, template.warps)
+        self.launches_ended += 1
+        if self._observer:
+            self._observer(launch.qmd, counters_of([core.worker.tally for core in cores], elapsed))
+        for index in template.releases:
+            self._release(launch.word, index)
+        execution.retire()
+        if template.descriptor.successor is None:
+            self._running.popleft()
+            return
+        successor = self.loader.version["dependent0_address"].decode(launch.word)
+        if successor == chain.landmark:
+            raise faulted(
+                Kind.BAD_QMD, f"a chain of dependent QMDs comes back to {successor:#x}", qmd=launch.qmd
+            )
+        chain.length += 1
+        if chain.length.bit_count() == 1:
+            chain.landmark = successor
+        chain.execution = self._start(self.loader.fetch(successor), cores[0].worker.chain_start)
+
+    def _release(self, word: int, index: int) -> None:
+        address, payload, structure, wide = (
+            self.loader.version[f"release{index}_{part}"].decode(word)
+            for part in ("address", "payload", "size", "wide")
+        )
+        size = 8 if wide and structure != ReleaseSize.SEMAPHORE_ONE_WORD else 4
+        self.write_semaphore(address, payload, size, stamped=structure == ReleaseSize.SEMAPHORE_FOUR_WORDS)
+        self.announced = True

@@ -1,0 +1,1 @@
+"""One launch in progress: its memory, blocks and warps, and what it reports."""

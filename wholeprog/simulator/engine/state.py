@@ -1,0 +1,357 @@
+"""The structs through which native code and Python see a running launch.
+
+A warp is plain memory, so any instruction boundary is a place to resume and a precise state to report.
+A PC is an index into the program's records, not a byte offset.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum, auto
+
+from wholeprog.encoding.targets import MAX_BARRIERS, WARP_SIZE, round_up
+from wholeprog.figures import ARITHMETIC
+from wholeprog.simulator.jit.ir import POINTER, S8, S32, S64, U8, U16, U32, U64, WORDS
+from wholeprog.simulator.jit.native.structs import VECTOR_ALIGNMENT, Array, Embedded, Field, Link, Struct
+
+BANKS = 32  # that an instruction can name; a QMD binds the first eight
+CONVERGENCE_BARRIERS = 16
+OPERAND_FIELDS = 13
+OPCODES = 256
+STAMP_BYTES = 8  # of a sector, in `Mapping.stamps`
+UNIFORM_PREDICATES = 8  # where they start in `Warp.predicates`
+PENDING_COPIES = 64
+WARP_TURN = 50_000  # modelled cycles
+
+
+class Stop(IntEnum):
+    """Why native code returned."""
+
+    CONTINUE = 0  # from a routine: nothing is wrong
+    # From an instruction, to the scheduler:
+    REGROUP = auto()  # the running lanes have exited or now wait
+    ARRIVED = auto()  # all the live lanes, together, at a barrier
+    YIELD = auto()  # they may be waiting for another thread
+    SPINNING = auto()  # for one of another warp
+    OUT_OF_FUEL = auto()
+    # From the scheduler, to Python:
+    FINISHED = auto()
+    PAUSED = auto()
+    NEEDS_ROOM = auto()  # for more resident blocks
+    UNDECODED = auto()
+    # Faults:
+    ILLEGAL_INSTRUCTION = auto()
+    OUT_OF_BOUNDS = auto()
+    MISALIGNED = auto()
+    BAD_JUMP = auto()
+    BAD_BARRIER = auto()
+    BAD_BARRIER_THREADS = auto()
+    BARRIER_MISMATCH = auto()
+    BAD_MASK = auto()
+    TRAP = auto()
+    DEADLOCK = auto()
+    RACE = auto()
+    UNINITIALISED = auto()
+
+
+class Space(IntEnum):
+    GLOBAL = 0
+    SHARED = auto()
+    LOCAL = auto()
+    CONSTANT = auto()
+    GENERIC = auto()
+
+
+class Touch(IntEnum):
+    """What an access does to memory."""
+
+    LOAD = 0
+    STORE = auto()
+    ATOMIC = auto()
+
+
+# Cooperative groups keep scratch at the start of the reserved shared memory, and clear it with atomics.
+LIBRARY_SCRATCH = 0x200
+
+
+class Order(IntEnum):
+    """How an access takes part in races."""
+
+    PLAIN = 0
+    STRONG = auto()  # volatile or atomic: two of these never race
+    POLL = auto()  # a load that looks plain but spins on a flag or seeds a compare-and-swap
+    SIGNAL = auto()  # a plain store that a POLL or a lock's taker may be waiting for
+    SEED = auto()  # the load in an atomic that ptxas made of a loop; the swap that follows stands for both
+
+
+class Reduction(IntEnum):
+    """Of a barrier's votes."""
+
+    NONE = 0
+    POPC = auto()
+    AND = auto()
+    OR = auto()
+
+
+class Mapping(Struct):
+    start = Field(U64)
+    length = Field(U64)
+    data = Field(POINTER)
+    shadow = Field(POINTER)  # a `Cell` for each word, with check=True
+    stamps = Field(POINTER)  # for each sector, the launches that last read and wrote it, while counting
+
+
+class Pattern(Struct):
+    """The addresses that a memory instruction usually forms, as distances from lane 0's."""
+
+    distances = Field(S32.vector(WARP_SIZE))
+    samples = Field(U32)
+    matches = Field(U32)
+    lead = Field(U32)  # of a majority vote
+
+
+class Record(Struct):
+    """One decoded instruction."""
+
+    handler = Field(POINTER)  # `interpret`, or what stands in for it: a compiled chunk or a counter
+    interpret = Field(POINTER)
+    pattern = Link(lambda: Pattern)
+    pc = Field(U32)
+    countdown = Field(S32)  # entries until a chunk that starts here is hot
+    guard = Field(U8)
+    guard_flip = Field(S8)
+    opcode = Field(U8)
+    order = Field(U8)
+    flops = Field(U16)
+    arithmetic = Field(U8)  # which kind they are
+    looks_ahead = Field(U8)  # see `ordering.lookaheads`
+    unused_words = Field(U8)  # a mask of those that a load fetches and nothing reads
+    computed_words = Field(U8)  # see `ordering.computed_words`
+    fields = Array(U32, OPERAND_FIELDS)
+
+
+class Copy(Struct):
+    """An asynchronous copy that has read global memory and not yet written shared memory."""
+
+    words = Array(WORDS, 4)
+    addresses = Field(WORDS)
+    record = Link(lambda: Record)
+    mask = Field(U32)
+    bytes = Field(U32)
+    commit = Field(U32)
+
+
+class Barrier(Struct):
+    arrived = Field(U32)  # threads, a whole warp at a time
+    expected = Field(U32)
+    whole = Field(U32)  # someone gave no count, so warps that have exited are not waited for
+    waiting = Field(U32)  # a mask of warps
+    reducing = Field(U32)  # those of them that want the result of a vote
+    voters = Field(U32)
+    votes = Field(U32)
+
+
+class Block(Struct):
+    number = Field(U64)
+    position = Array(U32, 3)
+    slot = Field(U32)
+    live = Field(U32)  # masks of warps
+    runnable = Field(U32)
+    next_warp = Field(U32)
+    barriers_in_use = Field(U32)
+    shared = Field(POINTER)
+    barriers = Embedded(Barrier, MAX_BARRIERS)
+
+
+WARPS_AT = round_up(Block.size, VECTOR_ALIGNMENT)  # in a block's slot
+
+
+class Warp(Struct):
+    """Each live lane is in exactly one of `group`, `ready`, `waiting` and `at_barrier`.
+
+    Attributes:
+        group: the lanes that run now, at `pc`. Every other lane's PC is in `lane_pc`.
+        waiting: lanes at a BSYNC or WARPSYNC. Each waits for its row of `members[lane_barrier]`.
+        collecting: those of them that go on together, and then each to its `lane_resume`.
+        yielded: lanes that have yielded since they last converged, and `yields` how often.
+        leader: the lane whose turn it last was.
+        barrier: the one at which lanes are, or MAX_BARRIERS if they disagree. The `barrier_` fields
+            have what they bring to it.
+    """
+
+    live = Field(U32)
+    group = Field(U32)
+    pc = Field(U32)
+    ready = Field(U32)
+    waiting = Field(U32)
+    at_barrier = Field(U32)
+    collecting = Field(U32)
+    yielded = Field(U32)
+    yields = Field(U32)
+    leader = Field(U32)
+    copies_started = Field(U32)
+    copies_done = Field(U32)
+    commits = Field(U32)
+    index = Field(U32)
+    block = Link(lambda: Block)
+    predicates = Array(U32, 2 * UNIFORM_PREDICATES)  # masks; a uniform one is all ones or all zeros
+    barrier = Field(U32)
+    barrier_threads = Field(U32)  # 0 for the whole block
+    barrier_blocks = Field(U32)
+    barrier_votes = Field(U32)
+    barrier_reduction = Field(U32)
+    barrier_result = Field(U32)
+    lane_pc = Field(WORDS)
+    lane_barrier = Field(WORDS)
+    lane_resume = Field(WORDS)
+    return_address = Array(WORDS, 2)
+    members = Array(WORDS, CONVERGENCE_BARRIERS + 1)  # the last is WARPSYNC's
+    uniform = Array(U32, 272)
+    registers = Array(WORDS, 0)  # as many as the QMD grants
+
+
+class Launch(Struct):
+    """What a QMD and the channel's state ask for. The `_at` fields are offsets in a block's slot."""
+
+    records = Link(lambda: Record)
+    record_count = Field(U32)
+    code_address = Field(U64)
+    code_limit = Field(U64)  # bytes, for indirect jumps
+    longest_turn = Field(U64)  # of a block, in cycles
+    grid = Array(U32, 3)
+    blocks = Field(U64)
+    threads = Field(U32)
+    warps = Field(U32)
+    thread_ids = Field(POINTER)  # for each warp, three vectors
+    barrier_count = Field(U32)
+    shared_size = Field(U32)
+    shared_base = Field(U32)  # where the kernel's own data starts
+    shared_floor = Field(U32)  # below it, only LIBRARY_SCRATCH exists
+    shared_limit = Field(U32)
+    reserved_at = Field(U32)
+    local_low = Field(U32)  # local addresses below this are valid, and those from `local_high` up
+    local_high = Field(U32)
+    shared_window = Field(U64)
+    local_window = Field(U64)
+    sm_count = Field(U32)
+    most_resident = Field(U32)
+    warp_bytes = Field(U64)
+    local_bytes = Field(U64)  # of one warp
+    shared_at = Field(U64)
+    local_at = Field(U64)
+    copies_at = Field(U64)
+    checks_at = Field(U64)
+    slot_bytes = Field(U64)
+    banks = Array(POINTER, BANKS)
+    bank_sizes = Array(U32, BANKS)
+
+
+class Access(Struct):
+    """Who touched a word of memory, and when. `races.py` says how `launch` and `place` are packed."""
+
+    time = Field(U32)
+    block = Field(U32)
+    launch = Field(U32)
+    place = Field(U32)
+
+
+class Cell(Struct):
+    """The shadow of one word."""
+
+    writer = Embedded(Access)
+    reader = Embedded(Access)
+
+
+class Fault(Struct):
+    warp = Link(lambda: Warp)
+    pc = Field(U32)
+    lane = Field(U32)
+    value = Field(U64)  # the address, or whatever else was wrong
+    space = Field(U32)
+    touch = Field(U32)
+    bytes = Field(U32)
+    in_flight = Field(U32)  # what was read is an asynchronous copy's to write
+    other_touch = Field(U32)
+    other = Embedded(Access)
+
+
+class Tally(Struct):
+    """What is counted only while someone observes."""
+
+    thread_instructions = Field(U64)
+    flops = Array(U64, len(ARITHMETIC))
+    stamp = Field(U32)  # of this launch
+    distinct_sectors = Field(U64)
+    bytes = Array(U64, 2 * len(Space))  # read and written, by space
+    sectors = Array(U64, 2)
+    opcodes = Array(U64, OPCODES)
+
+
+class Progress(Struct):
+    """The blocks of a launch, which its workers share out."""
+
+    next_block = Field(U64)
+    stop_block = Field(U64)
+
+
+class Checker(Struct):
+    """The clocks of `check=True` that outlive a block."""
+
+    now = Field(U32)
+    published = Field(POINTER)
+
+
+class Worker(Struct):
+    """One core's part in one launch.
+
+    Attributes:
+        fuel: modelled cycles left in this warp's turn. `spent` adds up the turns.
+        pause_at: return to Python when `spent` passes this.
+        watch: why memory accesses take the slow path, as `Watch` flags.
+        suspect: a read of memory never written, to report when a block ends unless a race explains it.
+        hot: some chunk wants compiling.
+        missed: the last access whose addresses a compiled chunk guessed wrongly, of `misses` such.
+        serial: the launch's. Those before `ordered_before`, or from `chain_start` on, ended before it began.
+        starved: in a whole round no resident block finished, and no more can become resident.
+    """
+
+    # Zero when a launch begins:
+    fuel = Field(S64)
+    global_bytes = Field(U64)
+    watch = Field(U32)
+    spent = Field(U64)
+    pause_at = Field(U64)
+    last_exit = Field(U64)
+    own_next = Field(U64)  # the blocks that this worker has taken
+    own_end = Field(U64)
+    more_slots = Field(POINTER)
+    slots_open = Field(U32)
+    resident = Field(U32)
+    current_slot = Field(U32)
+    turn_yields = Field(U32)
+    turn_started = Field(U64)
+    round_finished = Field(U32)
+    starved = Field(U32)
+    hot = Field(U32)
+    misses = Field(U32)
+    suspect = Embedded(Fault)
+    # Kept from one launch to the next:
+    standing_watch = Field(U32)
+    pages = Field(POINTER)
+    first_slot = Field(POINTER)
+    start_cycle = Field(U64)
+    missed = Link(lambda: Record)
+    progress = Link(lambda: Progress)
+    checker = Link(lambda: Checker)
+    serial = Field(U32)
+    ordered_before = Field(U32)
+    chain_start = Field(U32)
+    launch = Embedded(Launch)
+    fault = Embedded(Fault)
+    tally = Embedded(Tally)
+    own_progress = Embedded(Progress)
+
+
+class Watch(IntEnum):
+    SAMPLE = 1
+    COUNT = 2
+    CHECK = 4

@@ -1,0 +1,223 @@
+"""The second tier: a run of instructions compiled as one function, for a warp whose lanes all run together.
+
+Operands are baked in and registers stay in SSA values. A chunk has a handler's signature and takes the place
+of its first record's handler. Whatever it did not expect, it hands back to the interpreter.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+from wholeprog.encoding.sass.operands import Address
+from wholeprog.encoding.targets import WARP_SIZE
+from wholeprog.simulator.engine.state import Record, Space, Touch, Warp, Worker
+from wholeprog.simulator.jit import ir
+from wholeprog.simulator.jit.handlers import interpret, stand_in_registers
+from wholeprog.simulator.jit.ir import U32, Value
+from wholeprog.simulator.jit.liveness import Liveness
+from wholeprog.simulator.jit.native.functions import Source
+from wholeprog.simulator.jit.native.values import Deferred
+from wholeprog.simulator.jit.steps import Location, Step
+from wholeprog.simulator.opcodes import patterns
+from wholeprog.simulator.opcodes.emitter import (
+    HANDLER_PARAMETERS,
+    Move,
+    Op,
+    Place,
+    file_of,
+    load_register,
+    numbers_of,
+    store_register,
+)
+from wholeprog.simulator.opcodes.patterns import Distances, Run
+
+# So many registers are written back on a side exit itself. More would bloat the code, and go back before it.
+_WRITTEN_ON_EXIT = 12
+
+
+def write_chunk(
+    isa: str, steps: Mapping[int, Step], extent: range, liveness: Liveness, guesses: Mapping[int, Distances]
+) -> Source:
+    """`guesses` has the address patterns that are expected, by PC."""
+
+    def write(warp: Warp, worker: Worker, record: Record, group: Value) -> None:
+        with ir.when(group != ir.ALL_LANES, rare=True):
+            interpret(warp, worker, record, group)
+        chunk = _Chunk(isa, warp, worker, liveness)
+        runs = _plan_runs(steps, extent, guesses)
+        for pc in extent:
+            op = _ChunkOp(chunk, steps[pc], pc, record[pc - extent.start], runs.get(pc))
+            op.write_step()
+        chunk.write_back(chunk.pending(extent.stop))
+        op.goto(op.record[1], op.group)
+
+    return ir.Routine("", U32, HANDLER_PARAMETERS, write).source()
+
+
+def _plan_runs(steps: Mapping[int, Step], extent: range, guesses: Mapping[int, Distances]) -> dict[int, Run]:
+    """Gather the accesses that differ only in their offsets, so that one check serves them all."""
+    versions: defaultdict[Location, int] = defaultdict(int)
+    open_runs: dict[Hashable, Run] = {}
+    runs = {}
+    for pc in extent:
+        step, move = steps[pc], steps[pc].handler.moves
+        if step.handler.definition.branches:
+            open_runs.clear()
+        if move and pc in guesses:
+            address = step.instruction.operands["address"]
+            assert isinstance(address, Address)
+            inputs = step.locations(place for place in step.handler.reads if place.role == "address")
+            key = move.space, address.scale, guesses[pc], *((each, versions[each]) for each in sorted(inputs))
+            if key not in open_runs or not open_runs[key].admits(address.offset, move.size):
+                open_runs[key] = Run(move.space, guesses[pc])
+            open_runs[key].accesses.append((address.offset, move.size))
+            runs[pc] = open_runs[key]
+        for location in step.locations(step.handler.writes):
+            versions[location] += 1
+    return runs
+
+
+@dataclass
+class _Chunk:
+    """Attributes:
+    values: the registers whose values are at hand. `dirty` ones are not yet in the warp's memory.
+    loads: put off until their values are used, which spares the CPU's few registers, or until a store.
+    cycles, global_bytes: what the worker is owed so far.
+    """
+
+    isa: str
+    warp: Warp
+    worker: Worker
+    liveness: Liveness
+    values: dict[Location, Value] = field(default_factory=dict)
+    dirty: dict[Location, None] = field(default_factory=dict)
+    loads: dict[Space, list[Deferred]] = field(default_factory=lambda: defaultdict(list))
+    cycles: int = 0
+    global_bytes: int = 0
+
+    def get(self, location: Location) -> Value:
+        if location in self.values:
+            return self.values[location]
+        value = load_register(self.warp, *location)
+        if ir.unconditional():
+            self.values[location] = value
+        return value
+
+    def pending(self, before: int) -> list[Location]:
+        return [location for location in self.dirty if self.liveness.is_live(location, before)]
+
+    def write_back(self, locations: list[Location]) -> None:
+        for location in locations:
+            store_register(self.warp, *location, self.values[location])
+            if ir.unconditional():
+                del self.dirty[location]
+
+    def before_exit(self, pc: int) -> list[Location]:
+        """Prepare for a side exit at this PC. Gives the registers that the exit must write back."""
+        if len(self.pending(pc)) > _WRITTEN_ON_EXIT:
+            self.write_back(self.pending(pc))
+        return self.pending(pc)
+
+
+class _ChunkOp(Op):
+    def __init__(self, chunk: _Chunk, step: Step, pc: int, record: Record, run: Run | None) -> None:
+        everyone = ir.constant(U32, ir.ALL_LANES)
+        super().__init__(step.instruction, chunk.isa, chunk.warp, chunk.worker, record, everyone)
+        self._chunk, self._step, self._pc, self._run = chunk, step, pc, run
+        guard = step.instruction.guard
+        if (file := file_of(guard)) is None:
+            self.active = ir.FALSE if guard.negate else ir.TRUE
+        else:
+            self.active = chunk.get((file, guard.index))
+            self.active = ~self.active if guard.negate else self.active
+        self.mask = ir.mask_of(self.active)
+
+    def write_step(self) -> None:
+        chunk, definition = self._chunk, self._step.handler.definition
+        chunk.cycles += self._step.handler.cycles
+        if self.active.known == 0 and not definition.branches:
+            return
+        if not definition.branches:
+            definition.write(self)
+            self.commit()
+            return
+        if self._step.always:
+            chunk.write_back(chunk.pending(self._pc))
+        unwritten = chunk.before_exit(self._pc)
+        with ir.when(self.runs):
+            chunk.write_back(unwritten)
+            definition.write(self)
+
+    @property
+    def pc(self) -> Value:
+        return ir.constant(U32, self._pc)
+
+    @property
+    def fuel(self) -> Value:
+        return self.worker.fuel - self._chunk.cycles
+
+    def number(self, role: str, field: int = 0) -> Value:
+        return ir.constant(U32, numbers_of(self.operand(role))[field])
+
+    def get(self, place: Place) -> Value:
+        return self._chunk.get(self._step.locate(place))
+
+    def set(self, place: Place, value: Value) -> None:
+        location = self._step.locate(place)
+        if self.active.known is None:
+            condition = self.active if place.file in ("R", "P") else self.mask != 0
+            value = ir.select(condition, value, self._chunk.get(location))
+        self._chunk.values[location] = value
+        self._chunk.dirty[location] = None
+
+    def registers_in_memory(self, role: str, count: int, *, written: bool) -> Value:
+        return stand_in_registers(count) if self.discards(role) else self.warp.registers.at(self.number(role))
+
+    def call(self, routine: ir.Routine, *arguments: Value | int) -> None:
+        # A call overwrites the CPU's vector registers, so values are cheaper to load again than to keep.
+        chunk, written = self._chunk, self._step.locations(self._step.handler.writes)
+        partly_kept = [each for each in chunk.dirty if each in written] if self.mask.known is None else []
+        chunk.write_back(list(dict.fromkeys(chunk.pending(self._pc) + partly_kept)))
+        with ir.when(self.mask != 0):
+            super().call(routine, *arguments)
+        chunk.values.clear()
+        chunk.dirty.clear()
+        chunk.loads.clear()
+
+    def settle(self) -> None:
+        self.worker.fuel = self.fuel
+        if self._chunk.global_bytes:
+            self.worker.global_bytes += self._chunk.global_bytes
+
+    def move_directly(self, move: Move) -> bool:
+        if self._run is None:
+            return False
+        if self.active.known is None:
+            self._assume(self.mask == ir.ALL_LANES)
+            self.active, self.mask = ir.TRUE, self.group
+        pointer, distances = self._run.pointer_for(self, self._assume), self._run.distances
+        loads = self._chunk.loads[move.space]
+        if move.touch == Touch.LOAD:
+            for part in range(patterns.words_in(move.size)):
+                loads.append(patterns.load_word(pointer, move, distances, part))
+                self.write("d", loads[-1], part)
+        else:
+            while loads:
+                loads.pop(0).evaluate()
+            words = [self.raw("data", part=part) for part in range(patterns.words_in(move.size))]
+            patterns.store_words(pointer, move, distances, words)
+        self._chunk.global_bytes += move.size * WARP_SIZE * (move.space == Space.GLOBAL)
+        return True
+
+    def _assume(self, condition: Value) -> None:
+        """Unless the condition holds, let the interpreter take over at this instruction."""
+        unwritten = self._chunk.before_exit(self._pc)
+        with ir.when(~condition, rare=True):
+            self._chunk.write_back(unwritten)
+            self.settle()
+            self.worker.fuel += self._step.handler.cycles
+            self.worker.missed = self.record
+            self.worker.misses += 1
+            interpret(self.warp, self.worker, self.record, self.group)

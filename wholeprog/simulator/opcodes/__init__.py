@@ -1,0 +1,1 @@
+"""What each opcode does, written once for the interpreter and the compiler alike."""
