@@ -11,6 +11,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 
+def user_path(path: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> Path:
+    """A path as a user gives it. A leading ~ is a home folder, even where no shell has expanded it."""
+    return Path(os.path.expanduser(os.fsdecode(path)))
+
+
 @contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole. `durable` also waits for the disk."""

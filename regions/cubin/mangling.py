@@ -14,31 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from wholeprog.dtypes import BY_CXX_NAME, NUMBER_TYPES, DType
 from wholeprog.regions.kernel import Parameter
 
-_NUMPY_TYPES = {
-    "bool": "bool",
-    "char": "int8",
-    "signed char": "int8",
-    "unsigned char": "uint8",
-    "char8_t": "uint8",
-    "short": "int16",
-    "unsigned short": "uint16",
-    "char16_t": "uint16",
-    "int": "int32",
-    "unsigned int": "uint32",
-    "char32_t": "uint32",
-    "long": "int64",
-    "unsigned long": "uint64",
-    "long long": "int64",
-    "unsigned long long": "uint64",
-    "__half": "float16",
-    "_Float16": "float16",
-    "float": "float32",
-    "double": "float64",
-}
-_ML_TYPES = {"__nv_bfloat16": "bfloat16", "__nv_fp8_e4m3": "float8_e4m3fn", "__nv_fp8_e5m2": "float8_e5m2"}
-
+_VECTORS = {row.vector.format(n): (row, n) for row in NUMBER_TYPES if row.vector for n in (1, 2, 3, 4)}
+_COMPLEX = re.compile(r"(?:cuda|std|thrust|c10)::(?:\w+::)*complex<(.+)>")
 _POINTER_BYTES = 8
 _QUALIFIERS = re.compile(r"\s*\b(?:const|volatile|restrict|__restrict)\b")
 _EXTENTS = re.compile(r"\s*\[\d*\]")
@@ -119,15 +99,22 @@ def _outermost(text: str) -> Iterator[tuple[int, str]]:
             enclosing.pop()
 
 
-def element_dtype(text: str) -> np.dtype[Any] | None:
+def element_dtype(text: str) -> DType | None:
     """The dtype of a C++ number type, or of the elements of an array of one."""
     name = _EXTENTS.sub("", _QUALIFIERS.sub("", text)).strip()
-    if name in _ML_TYPES:
-        import ml_dtypes
+    return BY_CXX_NAME[name].dtype if name in BY_CXX_NAME else None
 
-        scalar_type: type[np.generic] = getattr(ml_dtypes, _ML_TYPES[name])
-        return np.dtype(scalar_type)
-    return np.dtype(_NUMPY_TYPES[name]) if name in _NUMPY_TYPES else None
+
+def vector_dtype(text: str) -> DType | None:
+    """For one of CUDA's vectors or a complex number, an array dtype: `float4` gives ("float32", (4,))."""
+    name = _EXTENTS.sub("", _QUALIFIERS.sub("", text)).strip()
+    if complex_number := _COMPLEX.fullmatch(name):
+        part = element_dtype(complex_number[1])
+        return None if part is None else np.dtype((part, 2))
+    # `long4` is `longlong4` under another name, and `double4_32a` differs from `double4` only in alignment.
+    name = re.sub(r"^(u?long)(?=\d)", r"\1long", re.sub(r"_(16|32)a$", "", name))
+    row, lanes = _VECTORS.get(name, (None, 0))
+    return None if row is None else np.dtype((row.dtype, lanes))
 
 
 def with_types(parameters: tuple[Parameter, ...], types: tuple[str, ...] | None) -> tuple[Parameter, ...]:
