@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from functools import reduce
 from math import prod
 
 import numpy as np
@@ -162,6 +163,42 @@ def test_one_launch_may_stand_in_several_places(probes):
 def test_an_index_has_no_one_value(misuse):
     with pytest.raises(wp.PlanError):
         wp.repeat(4, misuse)
+
+
+@pytest.mark.parametrize(
+    "misuse", [lambda i: i in {0, 1}, lambda i: {0: 1.0}.get(i + 1), lambda _: wp.Scalar("n", "int32") in {4}]
+)
+def test_an_expression_in_a_set_or_dict_gets_a_warning(misuse):
+    with pytest.warns(wp.PlanWarning, match=r"matches no number.*id\(\)") as caught:
+        wp.repeat(4, lambda i: (misuse(i), wp.sequence([]))[1])
+    assert caught[0].filename == __file__
+
+
+def squared_often(value, times):
+    for _ in range(times):
+        value = (value * value + 1) % 1009
+    return value
+
+
+def test_an_expression_may_reuse_its_parts(probes):
+    """As a tree, this one has 2**400 leaves."""
+
+    def body(i):
+        value, twin = squared_often(i, 400), squared_often(i, 400)
+        assert repr(value - twin) == "0" and len(repr(value)) < 1000
+        return probes["record"].launch(LOG, value, grid=1, block=1)
+
+    image = wp.Plan(wp.repeat(5, body)).realize("sm_86")
+    assert image.parameter_words(VALUE_OFFSET).tolist() == [squared_often(i, 400) for i in range(5)]
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [(lambda e: (3 * e + 1) % 97, "more than 1,000 operations deep"), (lambda e: e * e, "8,192 bits")],
+)
+def test_an_expression_past_a_limit_is_refused(step, message):
+    with pytest.raises(wp.PlanError, match=message):
+        wp.repeat(100, lambda i: reduce(lambda value, _: step(value), range(5000), i))
 
 
 def test_an_index_cannot_leave_its_repeat(probes):

@@ -1,27 +1,39 @@
-"""The normal form of index expressions: a constant plus multiples of atoms, with bounds and evaluation."""
+"""The normal form of index expressions: a constant plus multiples of atoms, with bounds and evaluation.
+
+An expression may use one part many times, so written out as a tree it can be exponentially large. Nothing
+here recurses: a compound atom works out its facts when it is made, and `Sum.fold` visits each atom once.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count as counter
 from math import gcd, prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wholeprog.errors import PlanError
 from wholeprog.plan.declarations import ScalarDeclaration
-from wholeprog.plan.values import DType, converted
+from wholeprog.plan.values import DType, converted, integer_range
 
 Bounds = tuple[int, int]
 Values = NDArray[Any]
+Result = TypeVar("Result")
 
 # The most passes on which one expression is evaluated, to find its range or to make its table.
 MAX_EVALUATIONS = 1 << 27
+# How deep operations may nest, and how many bits an intermediate value may need.
+MAX_DEPTH = 1000
+MAX_BITS = 8192
+_USE_A_TABLE = "compute its values in numpy, and use wp.table(values)[...]"
+_LONGEST_TEXT = 400
 _INT64 = range(-(1 << 63), 1 << 63)
 _serials = counter()
 
@@ -34,38 +46,67 @@ class Index:
     serial: int = field(default_factory=lambda: next(_serials))
 
 
-@dataclass(frozen=True)
-class Operation:
-    """`*`, `//` or `%` of two sums, where no sum can express it."""
-
-    symbol: str
-    left: Sum
-    right: Sum
-
-
 @dataclass(frozen=True, eq=False)
 class Entries:
     """A table's integers. Two tables are the same only if they are one object."""
 
     values: Values
+    serial: int = field(default_factory=lambda: next(_serials))
 
     @cached_property
     def bounds(self) -> Bounds:
         return (int(self.values.min()), int(self.values.max())) if len(self.values) else (0, 0)
 
 
-@dataclass(frozen=True)
-class Lookup:
-    entries: Entries
-    position: Sum
+class Compound:
+    """An atom that is a function of sums. Two are equal if they apply one function to equal sums.
+
+    Attributes:
+        depth: how many compounds nest in it, itself included.
+        fingerprint: a digest of the function and the operands, so that comparing does not descend.
+    """
+
+    def __init__(self, function: str, operands: tuple[Sum, ...], loose_bounds: Bounds) -> None:
+        self.operands = operands
+        self.loose_bounds = loose_bounds
+        self.indices: frozenset[Index] = frozenset().union(*(operand.indices for operand in operands))
+        self.depth: int = 1 + max(operand.depth for operand in operands)
+        if self.depth > MAX_DEPTH:
+            raise PlanError(f"an expression nests more than {MAX_DEPTH:,} operations deep; {_USE_A_TABLE}")
+        if max(end.bit_length() for end in loose_bounds) > MAX_BITS:
+            raise PlanError(f"part of an expression may need more than {MAX_BITS:,} bits; {_USE_A_TABLE}")
+        spelling = repr([function, *map(_spelling, operands)])
+        self.fingerprint = hashlib.blake2b(spelling.encode(), digest_size=16).hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Compound) and self.fingerprint == other.fingerprint
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
 
 
-@dataclass(frozen=True)
-class FloatBits:
+class Operation(Compound):
+    """`*`, `//` or `%` of two sums, where no sum can express it."""
+
+    def __init__(self, symbol: str, left: Sum, right: Sum) -> None:
+        self.symbol, self.left, self.right = symbol, left, right
+        super().__init__(symbol, (left, right), _interval(symbol, left.loose_bounds, right.loose_bounds))
+
+
+class Lookup(Compound):
+    """The entry of a table at a position."""
+
+    def __init__(self, entries: Entries, position: Sum) -> None:
+        self.entries = entries
+        super().__init__(f"table {entries.serial}", (position,), entries.bounds)
+
+
+class FloatBits(Compound):
     """The bit pattern of an integer sum once it is rounded to a float type, as a signed integer."""
 
-    dtype: DType
-    operand: Sum
+    def __init__(self, dtype: DType, operand: Sum) -> None:
+        self.dtype = dtype
+        super().__init__(dtype.name, (operand,), integer_range(np.dtype(f"i{dtype.itemsize}")))
 
 
 Atom = Index | ScalarDeclaration | Operation | Lookup | FloatBits
@@ -76,7 +117,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Sum:
     """No factor is 0. Run-time scalars stand only here, at the top, never inside another atom."""
 
@@ -112,6 +153,44 @@ class Sum:
     @cached_property
     def indices(self) -> frozenset[Index]:
         return frozenset().union(*map(indices_of, self.terms))
+
+    @property
+    def depth(self) -> int:
+        return max((atom.depth for atom in self.terms if isinstance(atom, Compound)), default=0)
+
+    def atoms(self) -> list[Atom]:
+        """Every atom in it at any depth, once each, and after the atoms of its operands."""
+        found = dict.fromkeys(self.terms)
+        pending = list(found)
+        while pending:
+            fresh = [atom for atom in _inner_atoms(pending.pop()) if atom not in found]
+            found.update(dict.fromkeys(fresh))
+            pending += fresh
+        return sorted(found, key=lambda atom: atom.depth if isinstance(atom, Compound) else 0)
+
+    def fold(
+        self,
+        of_atom: Callable[[Atom, list[Result]], Result],
+        of_sum: Callable[[Sum, list[Result]], Result],
+    ) -> Result:
+        """A result built from the inside out: an atom's from its operands', and a sum's from its atoms'.
+
+        Each atom is visited once, and its result is let go after its last use.
+        """
+        atoms = self.atoms()
+        uses = Counter([*self.terms, *(inner for atom in atoms for inner in _inner_atoms(atom))])
+        results: dict[Atom, Result] = {}
+
+        def result_of(value: Sum) -> Result:
+            return of_sum(value, [results[atom] for atom in value.terms])
+
+        for atom in atoms:
+            results[atom] = of_atom(atom, [result_of(operand) for operand in operands_of(atom)])
+            for inner in _inner_atoms(atom):
+                uses[inner] -= 1
+                if not uses[inner]:
+                    del results[inner]
+        return result_of(self)
 
     @cached_property
     def scalars(self) -> dict[ScalarDeclaration, int]:
@@ -156,14 +235,15 @@ class Sum:
         return (low, high) if least <= low and high <= most else self.bounds
 
     def _independent_parts(self) -> list[Sum]:
-        parts: list[Sum] = []
-        for atom, factor in self.terms.items():
-            joined = Sum(0, {atom: factor})
-            for part in [part for part in parts if part.indices & joined.indices]:
-                parts.remove(part)
-                joined = joined.plus(part)
-            parts.append(joined)
-        return parts
+        """Its terms, grouped so that no two groups share an index."""
+        groups: list[frozenset[Index]] = []
+        for indices in dict.fromkeys(map(indices_of, self.terms)):
+            joined = indices.union(*(group for group in groups if group & indices))
+            groups = [*(group for group in groups if not group & indices), joined]
+        return [
+            Sum(0, {atom: factor for atom, factor in self.terms.items() if indices_of(atom) & group})
+            for group in groups
+        ]
 
     def on_every_pass(self, axes: Iterable[Index]) -> Values:
         """Its values, with an axis for each of these indices: of length 1 where it does not depend on one."""
@@ -178,22 +258,10 @@ class Sum:
 
     def evaluate(self, passes: Mapping[Index, Values]) -> Values:
         """An index that is not given is on its first pass. Values past 64 bits are Python's integers."""
-        reach = abs(self.constant) + sum(
-            abs(factor) * max(1, *map(abs, _loose_bounds(atom))) for atom, factor in self.terms.items()
-        )
-        kind = np.int64 if reach in _INT64 else object
-        total = np.full(1, self.constant, kind)
-        for atom, factor in self.terms.items():
-            total = total + _evaluate(atom, passes).astype(kind, copy=False) * factor
-        return total
+        return self.fold(partial(_atom_values, passes), _sum_values)
 
-    def __str__(self) -> str:
-        parts = [
-            _text(atom) if factor == 1 else f"{factor} * {_text(atom)}" for atom, factor in self.terms.items()
-        ]
-        if self.constant or not parts:
-            parts.append(str(self.constant))
-        return " + ".join(parts).replace("+ -", "- ")
+    def __repr__(self) -> str:
+        return self.fold(_atom_text, _sum_text)
 
 
 def combined(symbol: str, left: Sum, right: Sum) -> Sum:
@@ -234,77 +302,103 @@ def looked_up(entries: Entries, position: Sum) -> Sum:
 
 
 def operands_of(atom: Atom) -> tuple[Sum, ...]:
-    match atom:
-        case Operation():
-            return atom.left, atom.right
-        case Lookup():
-            return (atom.position,)
-        case FloatBits():
-            return (atom.operand,)
-    return ()
+    return atom.operands if isinstance(atom, Compound) else ()
 
 
 def indices_of(atom: Atom) -> frozenset[Index]:
-    if isinstance(atom, Index):
-        return frozenset([atom])
-    return frozenset().union(*(operand.indices for operand in operands_of(atom)))
+    if isinstance(atom, Compound):
+        return atom.indices
+    return frozenset([atom] if isinstance(atom, Index) else [])
+
+
+def _inner_atoms(atom: Atom) -> list[Atom]:
+    return [inner for operand in operands_of(atom) for inner in operand.terms]
+
+
+def _spelling(value: Sum) -> list[str]:
+    """The same for equal sums, whatever the order of their terms."""
+
+    def name(atom: Atom) -> str:
+        if isinstance(atom, Compound):
+            return atom.fingerprint
+        return f"index {atom.serial}" if isinstance(atom, Index) else f"{atom.dtype} {atom.name}"
+
+    return [hex(value.constant), *sorted(f"{factor:x} {name(atom)}" for atom, factor in value.terms.items())]
 
 
 def _loose_bounds(atom: Atom) -> Bounds:
-    match atom:
-        case Index():
-            return 0, max(atom.count - 1, 0)
-        case Lookup():
-            return atom.entries.bounds
-        case FloatBits():
-            return -(1 << 8 * atom.dtype.itemsize - 1), (1 << 8 * atom.dtype.itemsize - 1) - 1
-        case Operation("%"):
-            low, high = atom.right.loose_bounds
-            return min(low + 1, 0), max(high - 1, 0)
-        case Operation():
-            low, high = atom.right.loose_bounds
-            rights = {low, high} if atom.symbol == "*" else {low, high, -1, 1} - {0}
-            corners = [
-                _OPERATORS[atom.symbol](left, right)
-                for left in atom.left.loose_bounds
-                for right in rights
-                if low <= right <= high
-            ]
-            return min(corners, default=0), max(corners, default=0)
+    if isinstance(atom, Compound):
+        return atom.loose_bounds
+    if isinstance(atom, Index):
+        return 0, max(atom.count - 1, 0)
     raise PlanError(f"scalar {atom.name!r} has no value until the program runs")
 
 
-def _evaluate(atom: Atom, passes: Mapping[Index, Values]) -> Values:
+def _interval(symbol: str, lefts: Bounds, rights: Bounds) -> Bounds:
+    """Bounds on an operation's result, from bounds on its operands."""
+    low, high = rights
+    if symbol == "%":
+        return min(low + 1, 0), max(high - 1, 0)
+    extremes = {low, high} if symbol == "*" else {low, high, -1, 1} - {0}
+    corners = [
+        _OPERATORS[symbol](left, right) for left in lefts for right in extremes if low <= right <= high
+    ]
+    return min(corners, default=0), max(corners, default=0)
+
+
+def _sum_values(value: Sum, atoms: list[Values]) -> Values:
+    reach = abs(value.constant) + sum(
+        abs(factor) * max(1, *map(abs, _loose_bounds(atom))) for atom, factor in value.terms.items()
+    )
+    kind = np.int64 if reach in _INT64 else object
+    total = np.full(1, value.constant, kind)
+    for values, factor in zip(atoms, value.terms.values(), strict=True):
+        total = total + values.astype(kind, copy=False) * factor
+    return total
+
+
+def _atom_values(passes: Mapping[Index, Values], atom: Atom, operands: list[Values]) -> Values:
     match atom:
         case Index():
             return passes.get(atom, np.zeros(1, np.int64))
         case Lookup():
-            found: Values = atom.entries.values[atom.position.evaluate(passes).astype(np.int64)]
+            found: Values = atom.entries.values[operands[0].astype(np.int64)]
             return found
         case FloatBits():
-            rounded = converted(atom.operand.evaluate(passes), atom.dtype, f"the argument {atom.operand}")
+            rounded = converted(operands[0], atom.dtype, f"the argument {atom.operands[0]}")
             return rounded.view(f"i{atom.dtype.itemsize}")
         case Operation():
-            left, right = atom.left.evaluate(passes), atom.right.evaluate(passes)
-            if any(end not in _INT64 for end in _loose_bounds(atom)):
+            left, right = operands
+            if any(end not in _INT64 for end in atom.loose_bounds):
                 left = left.astype(object)
             result: Values = _OPERATORS[atom.symbol](left, right)
             return result
     raise PlanError(f"scalar {atom.name!r} has no value until the program runs")
 
 
-def _text(atom: Atom) -> str:
+def _sum_text(value: Sum, atoms: list[str]) -> str:
+    parts = [
+        text if factor == 1 else f"{factor} * {text}"
+        for text, factor in zip(atoms, value.terms.values(), strict=True)
+    ]
+    if value.constant or not parts:
+        parts.append(str(value.constant))
+    text, half = " + ".join(parts).replace("+ -", "- "), _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]} ... {text[-half:]}"
+
+
+def _atom_text(atom: Atom, operands: list[str]) -> str:
     match atom:
         case Index():
             return f"<index of {atom.count}>"
         case Operation():
-            sides = (
-                f"({side})" if len(side.terms) + bool(side.constant) > 1 else side
-                for side in operands_of(atom)
+            left, right = (
+                f"({text})" if len(side.terms) + bool(side.constant) > 1 else text
+                for side, text in zip(atom.operands, operands, strict=True)
             )
-            return f"({next(sides)} {atom.symbol} {next(sides)})"
+            return f"({left} {atom.symbol} {right})"
         case Lookup():
-            return f"table[{atom.position}]"
+            return f"table[{operands[0]}]"
         case FloatBits():
-            return f"{atom.dtype}({atom.operand})"
+            return f"{atom.dtype}({operands[0]})"
     return atom.name

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from wholeprog.dsl.algebra import Entries, Sum, Values, combined, looked_up
-from wholeprog.errors import PlanError
+from wholeprog.errors import PlanError, PlanWarning
 from wholeprog.plan.declarations import ScalarBound, ScalarDeclaration
 from wholeprog.plan.values import DType, as_array, checked_dtype, is_float, is_integer
 
@@ -49,6 +50,10 @@ def required_range(value: Sum, least: int, most: int, what: str) -> tuple[Requir
 _NO_ONE_VALUE = (
     "has no one value: a repeat calls its function once, and scalars are set at run time. So it cannot be "
     "tested, compared, converted or used as a Python index; use wp.table(values)[...]"
+)
+_AS_A_KEY = (
+    "has no one value, so in a set or dict it matches no number; to choose by its value, use "
+    "wp.table(values)[...]. If the object itself is meant as the key, use its id(), or a scalar's name"
 )
 _NOT_SUPPORTED = "supports only + - * // and %; use wp.table(values)[...] for anything else"
 
@@ -107,7 +112,11 @@ class Expression:
     __rshift__ = __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __abs__ = _refusal(
         _NOT_SUPPORTED
     )
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> int:
+        # Refusing would break programs that key a cache by the object itself, which works.
+        warnings.warn(f"{self!r} {_AS_A_KEY}", PlanWarning, stacklevel=2)
+        return object.__hash__(self)
 
     def __repr__(self) -> str:
         return str(self._sum)

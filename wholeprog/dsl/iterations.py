@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from wholeprog.dsl.algebra import Atom, Index, Operation, Sum, indices_of, operands_of
+from wholeprog.dsl.algebra import Atom, Index, Operation, Sum, indices_of
 from wholeprog.plan.iterations import Adjustment, Affine, Column, Iteration, QuotientRemainder, Scope, Table
 
 
@@ -111,7 +111,7 @@ def _fitted(value: Sum, index: Index) -> tuple[int, int, int] | None:
     if max(map(abs, value.loose_bounds)) * index.count >= 1 << 60:
         return None  # the comparison below could wrap
     passes = np.arange(index.count)
-    for divisor in sorted(set(_divisors(value))):
+    for divisor in sorted(_divisors(value)):
         remainder = int(values[1] - values[0]) if index.count > 1 else 0
         quotient = int(values[divisor] - values[0]) if index.count > divisor else 0
         divisor = min(divisor, index.count)
@@ -125,9 +125,5 @@ def _divisor(atom: Operation) -> int | None:
     return atom.right.constant if constant else None
 
 
-def _divisors(value: Sum) -> Iterator[int]:
-    for atom in value.terms:
-        if isinstance(atom, Operation) and (divisor := _divisor(atom)):
-            yield divisor
-        for operand in operands_of(atom):
-            yield from _divisors(operand)
+def _divisors(value: Sum) -> set[int]:
+    return {divisor for atom in value.atoms() if isinstance(atom, Operation) and (divisor := _divisor(atom))}
