@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enum import StrEnum
+from enum import IntEnum, StrEnum, auto
 from typing import Any
 
 from wholeprog.device import RawFault
@@ -31,6 +31,9 @@ class Kind(StrEnum):
     MISALIGNED = "misaligned"
     BAD_JUMP = "bad-jump"
     BAD_SYNC = "bad-sync"
+    BAD_TENSOR_MAP = "bad-tensor-map"
+    BYTE_COUNT = "byte-count"
+    EXITED_BLOCK = "exited-block"
     TRAP = "trap"
     DEADLOCK = "deadlock"
     WATCHDOG = "watchdog"
@@ -40,6 +43,32 @@ class Kind(StrEnum):
     UNINITIALISED_READ = "uninitialised-read"
     INTERRUPTED = "interrupted"
     TIMEOUT = "timeout"
+
+
+class Misuse(IntEnum):
+    """A rule of clusters or of bulk copies that a kernel has broken. Native code reports its number."""
+
+    NO_SUCH_BLOCK = 0
+    EXITED_BLOCK = auto()
+
+
+# Each message may use the fault's 64-bit `value`, or its `high` and `low` words.
+_MISUSES = {
+    Misuse.NO_SUCH_BLOCK: (
+        Kind.SHARED_OUT_OF_BOUNDS,
+        "an access to the shared memory of block {high} of a cluster that has {low}",
+    ),
+    Misuse.EXITED_BLOCK: (
+        Kind.EXITED_BLOCK,
+        "an access to the shared memory of block {value} of the cluster, which has exited; "
+        "end the kernel with a cluster barrier",
+    ),
+}
+
+
+def explain_misuse(misuse: int, value: int) -> tuple[Kind, str]:
+    kind, message = _MISUSES[Misuse(misuse)]
+    return kind, message.format(value=value, high=value >> 32, low=value & 0xFFFF_FFFF)
 
 
 class Faulted(Exception):
