@@ -18,6 +18,8 @@ class Parameter:
         offset: bytes from the start of constant bank 0.
         dtype: of the value, or of what a pointer points to. None for a struct, a `void *` or an unknown type.
         pointer: None where nothing says.
+        vector: for one of CUDA's vectors or a complex number, or a pointer to one, an array dtype such as
+            `("float32", 2)`. `dtype` is then None.
     """
 
     offset: int
@@ -25,6 +27,7 @@ class Parameter:
     name: str | None = None
     dtype: np.dtype[Any] | None = None
     pointer: bool | None = None
+    vector: np.dtype[Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,7 @@ class KernelImage:
         stack: bytes for each thread.
         required_block: from `__block_size__` or `.reqntid`; `max_threads` is from `__launch_bounds__`.
         branch_targets: for each BRX, its offset and those of its targets, in the order of its table.
+        cluster: the shape of its clusters, from `__cluster_dims__` or `.reqnctapercluster`.
     """
 
     name: str
@@ -107,6 +111,7 @@ class KernelImage:
     lines: tuple[SourceLine, ...] = ()
     symbol: str = ""
     branch_targets: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    cluster: tuple[int, int, int] | None = None
 
     @property
     def bank_extent(self) -> int:
