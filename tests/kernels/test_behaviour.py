@@ -121,6 +121,19 @@ def test_layer_norm_does_not_cancel(one_device):
     Case(x, Out(F32, np.sign(x - 4096)), epsilon=0, ulps=4).verify(kernels.layer_norm, one_device)
 
 
+@pytest.mark.parametrize(("columns", "using"), [(1000, "warp"), (3000, "block"), (30_012, "streaming")])
+def test_layer_norm_of_a_constant_row_is_zero(columns, using, one_device):
+    x = np.repeat(np.array([[1234], [40000.1], [-1000000.3], [1e-30], [3e38]], F32), columns, 1)
+    Case(x, Out(F32, np.zeros(x.shape)), ulps=0).verify(kernels.layer_norm, one_device, using=using)
+
+
+def test_layer_norm_resolves_rows_that_differ_in_their_last_bit(one_device):
+    x = np.float32(1e6) + np.random.default_rng(8).integers(0, 2, (3, 1000)).astype(F32) / 16
+    centred = x - x.mean(1, float, keepdims=True)
+    expected = centred / np.sqrt(centred.var(1, keepdims=True) + 1e-5)
+    Case(x, Out(F32, expected), ulps=256).verify(kernels.layer_norm, one_device, using="warp")
+
+
 def test_numpy_numbers_need_not_have_the_kernels_types(one_device):
     q, k, v = normal(3, 1, 3, 64)
     expected = attended(q, k, v, scale=0.5, length=2)

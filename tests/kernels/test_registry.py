@@ -119,7 +119,7 @@ def test_the_command_lists_and_explains(command):
 
 def test_the_command_saves(command, tmp_path):
     status, report, _ = command("philox", "--dtype", "u32", "--save", tmp_path / "philox.zip", "-t", "sm_86")
-    assert (status, report.split()[:3]) == (0, ["saved", "2", "kernels"])
+    assert (status, report.split()[:3]) == (0, ["saved", "4", "kernels"])
 
 
 @pytest.mark.parametrize(

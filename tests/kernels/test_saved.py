@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -8,13 +10,41 @@ import pytest
 
 import wholeprog as wp
 from tests.support.catalog import Case, Out
+from tests.support.catalog.contract import launches_of, rebuilt
 from tests.support.toolkit import FIXTURES, ROOT
 from wholeprog import kernels
 from wholeprog.encoding.targets import SM121
 from wholeprog.kernels import variants
 
 STORED = FIXTURES / "catalog" / "kernels-1.zip"  # never rewritten: archives of this version must always open
-STORED_DIGEST = "9e6ab8661e6a1c07d14eca95514dd6c1ef8123bc6aeed38251e2e56f60ff6330"
+# The first release saved these too: layer norm, products and attention, whose source has changed since.
+STORED_LAYERS = FIXTURES / "catalog" / "kernels-1-layers.zip"
+RELEASED_LAUNCHES = FIXTURES / "catalog" / "launches-1.jsonl"
+
+RELEASED_KERNELS_ALONE = """
+import sys
+sys.modules["cuda"] = None
+import numpy as np
+import wholeprog as wp
+from tests.support.catalog import Case, Out
+from tests.support.catalog.cases import case_for
+from wholeprog import kernels
+
+assert [len(kernels.load_compiled(path)) for path in sys.argv[1:]] == [1, 7]
+for target in ("sm_121", "sm_86"):
+    with wp.open_device("software", target) as device:
+        Case(Out(np.float32, np.full(9, 2.5)), 2.5).verify(kernels.fill, device)
+with wp.open_device("software", "sm_86") as device:
+    for operation, dtype, shape in [
+        ("layer_norm", "f4", (37, 72)),
+        ("matmul", "f4", (136, 72, 40)),
+        ("matmul", "f2", (136, 72, 40)),
+        ("matvec", "f4", (300, 1032)),
+        ("attention", "f4", (2, 37, 300, 64)),
+        ("attention", "f4", (4, 1, 1300, 64)),
+    ]:
+        case_for(operation, dtype, shape).verify(getattr(kernels, operation), device)
+"""
 
 WITHOUT_A_COMPILER = """
 import sys
@@ -39,6 +69,7 @@ for attempt in (lambda: plan.realize("sm_86"), lambda: kernels.silu(x, out)):
 @pytest.fixture(autouse=True)
 def nothing_loaded(monkeypatch):
     monkeypatch.setattr(variants, "_saved_cubins", {})
+    monkeypatch.setattr(variants, "_earlier_cubins", {})
     monkeypatch.setattr(variants, "_kernels", {})
 
 
@@ -79,13 +110,26 @@ def test_a_schedule_saves_just_its_catalog_kernels_and_the_bytes_repeat(tmp_path
     assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
 
 
-def test_version_1_opens_and_its_code_runs(device, monkeypatch):
-    """The source is made to look as it did then, so that the stored code is used however it has changed."""
-    monkeypatch.setattr(variants.Variant, "digest", STORED_DIGEST)
-    monkeypatch.delattr(variants, "_compiled")
-    assert kernels.load_compiled(STORED) == ["fill<float, 4>"]
-    stored = variants.Variant("elementwise.cu", "fill<float, 4>")
-    Case(Out(np.float32, np.full(9, 2.5))).verify(lambda out: stored.launch(out, 2.5, 9, grid=1), device)
+def test_what_the_first_release_saved_serves_with_no_compiler(tmp_path):
+    environment = os.environ | {"WHOLEPROG_CACHE": str(tmp_path / "empty")}
+    command = [sys.executable, "-c", RELEASED_KERNELS_ALONE, STORED, STORED_LAYERS]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"PlanWarning: (\w+)", done.stderr) == ["normalize", "attention_tiled"]
+
+
+def test_a_compiler_corrects_what_the_first_release_saved(one_device):
+    assert "normalize<float, true, 32, true, 4>" in kernels.load_compiled(STORED_LAYERS)
+    x = np.full((1, 200), 40000.1, np.float32)
+    Case(x, Out(x.dtype, np.zeros(x.shape))).verify(kernels.layer_norm, one_device)
+
+
+def test_released_calls_make_the_launches_that_saved_kernels_were_compiled_for():
+    calls = list(map(json.loads, RELEASED_LAUNCHES.read_text().splitlines()))
+    assert len(calls) > 300
+    for call in calls:
+        options = {name: rebuilt(value) for name, value in call["options"].items()}
+        assert launches_of(call["call"], map(rebuilt, call["operands"]), options) == call["launches"], call
 
 
 def edited(archive, old, new):
@@ -98,12 +142,9 @@ def edited(archive, old, new):
     return archive
 
 
-@pytest.mark.parametrize(
-    ("old", "new"), [(b'"digest": "', b'"digest": "0'), (b"elementwise.cu", b"../gone.cu")]
-)
-def test_code_from_other_source_is_never_used(archive, old, new):
-    with pytest.warns(UserWarning, match="2 kernels .* from another release"):
-        assert kernels.load_compiled(edited(archive, old, new)) == []
+def test_kernels_of_an_unknown_file_are_left_out(archive):
+    with pytest.warns(wp.PlanWarning, match="2 kernels .* from another release"):
+        assert kernels.load_compiled(edited(archive, b"elementwise.cu", b"../gone.cu")) == []
 
 
 @pytest.mark.parametrize(

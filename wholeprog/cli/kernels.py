@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from wholeprog.cli.output import JsonOption, print_json, print_table, visible
+from wholeprog.dtypes import BY_NAME
 from wholeprog.errors import PlanError
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ def _print_entries(entries: Sequence[Entry], verdicts: dict[str, str]) -> None:
     from wholeprog.kernels.dtypes import ANYTHING
 
     def row(entry: Entry) -> tuple[str, str, str]:
-        short = " ".join(f"{dtype.kind}{8 * dtype.itemsize}" for dtype in entry.dtypes)
+        short = " ".join(BY_NAME[dtype.name].short for dtype in entry.dtypes)
         return (
             entry.name,
             verdicts.get(entry.name, "any" if entry.dtypes == ANYTHING else short),

@@ -2,44 +2,37 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
-
 import numpy as np
 
-DType: TypeAlias = "np.dtype[Any]"
+from wholeprog.dtypes import BY_NAME, cxx_name
+from wholeprog.dtypes import DType as DType
 
-F16, F32, F64 = FLOATS = tuple(map(np.dtype, ("float16", "float32", "float64")))
+F16, F32, F64, BF16 = FLOATS = tuple(
+    BY_NAME[name].dtype for name in ("float16", "float32", "float64", "bfloat16")
+)
+HALVES = (F16, BF16)  # Tensor cores multiply these, and everything else computes them as float32.
 I32, U32 = INTEGERS = tuple(map(np.dtype, ("int32", "uint32")))
 I64, U64 = LONG_INTEGERS = tuple(map(np.dtype, ("int64", "uint64")))
-U8 = np.dtype("uint8")
-NUMBERS = (*FLOATS, *INTEGERS)
+U8, BOOL = np.dtype("uint8"), np.dtype("bool")
 INDICES = (*INTEGERS, *LONG_INTEGERS)
+NUMBERS = (*FLOATS, *INDICES)
 # What kernels that only move bits take.
-ANYTHING = (*FLOATS, *INDICES, *map(np.dtype, ("int16", "uint16", "int8", "uint8", "bool")))
+ANYTHING = (*NUMBERS, *map(np.dtype, ("int16", "uint16", "int8", "uint8", "bool")))
 
 PACK_BYTES = 16  # the most that one instruction moves
 
-C_TYPES = {
-    F16: "__half",
-    F32: "float",
-    F64: "double",
-    I32: "int",
-    U32: "unsigned",
-    I64: "long long",
-    U64: "u64",
-    U8: "unsigned char",
-}
+C_TYPES = {dtype: cxx_name(dtype) for dtype in (*NUMBERS, U8)}
 WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "u64", 16: "uint4"}
 
 
 def wide(dtype: DType) -> DType:
     """The dtype in which `dtype` is computed and accumulated."""
-    return F32 if dtype == F16 else dtype
+    return F32 if dtype in HALVES else dtype
 
 
 def wrapping(dtype: DType) -> DType:
     """The dtype that adds and multiplies to the same bits. C++ defines overflow only for unsigned types."""
-    return U32 if dtype == I32 else dtype
+    return {I32: U32, I64: U64}.get(dtype, dtype)
 
 
 def widths(dtype: DType) -> tuple[int, int]:

@@ -11,11 +11,11 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from wholeprog.dsl.buffers import View
+from wholeprog.dsl.buffers import View, scratch
 from wholeprog.dsl.expressions import Expression, Scalar
 from wholeprog.dsl.schedule import Schedule, declare
 from wholeprog.errors import PlanError
-from wholeprog.kernels.dtypes import PACK_BYTES, U8, WORDS, DType, listing, wide
+from wholeprog.kernels.dtypes import BF16, PACK_BYTES, U8, WORDS, DType, listing, wide
 from wholeprog.plan.values import converted
 
 # A kernel's numeric argument: a constant, a run-time value, or one that changes with a repeat's index.
@@ -118,7 +118,7 @@ class Call:
             integers = {value.dtype.kind, dtype.kind} <= {"i", "u"}
             if value.dtype != wide(dtype) and not (integers and value.dtype.itemsize == dtype.itemsize):
                 self.refuse(f"{name} is a Scalar of {value.dtype}; it must be one of {wide(dtype)}")
-        elif isinstance(value, int | float | np.integer | np.floating | np.bool):
+        elif isinstance(value, int | float | np.integer | np.floating | np.bool | BF16.type):
             converted(value, dtype, f"{self.operation}: {name}")
             if not (negative or value >= 0):
                 self.refuse(f"{name} is {value!r}; it must be zero or more")
@@ -172,6 +172,11 @@ class Call:
         return f"{name} ({_spelled(pattern)}) has shape {self.views[name].shape}"
 
 
+def number_or_view(value: Number | View) -> tuple[Number, View | None]:
+    """An option that may also be read from device memory, as a kernel takes it: a number, and a pointer."""
+    return (0, value) if isinstance(value, View) else (value, None)
+
+
 def listed(value: object) -> list[Any]:
     """The items of a list, tuple, range or array, and anything else as the only item."""
     items = value.tolist() if isinstance(value, np.ndarray) else value
@@ -203,6 +208,11 @@ def word_bytes(views: Iterable[View], *byte_counts: int) -> int:
 def raw(view: View) -> View:
     """A view as plain bytes, for a kernel that moves it in words of another size."""
     return view.reshape(view.size).view(U8)
+
+
+def temporary(dtype: DType, shape: int | tuple[int, ...], hint: str) -> View:
+    """Memory that a pipeline writes before it reads, and does not need once it has run."""
+    return scratch(dtype, shape, hint)
 
 
 def record(layout: np.dtype[Any], *fields: object) -> bytes:

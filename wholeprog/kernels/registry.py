@@ -12,14 +12,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from wholeprog.dsl.schedule import Schedule
+from wholeprog.dtypes import BY_SHORT_NAME
 from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import DType
 from wholeprog.kernels.selection import OPERATIONS, Entry, Operation, Request, recorded_requests, setting
 
-# As `wholeprog kernels` prints them. numpy would read "f16" as sixteen bytes.
-_SHORT_DTYPES = {
-    f"{kind[0]}{bits}": f"{kind}{bits}" for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)
-}
 _TRAITS = ("transpose_a", "transpose_b", "causal")
 
 
@@ -109,5 +106,7 @@ def request_for(
 def as_dtype(dtype: DTypeLike | None) -> DType:
     if dtype is not None:  # which numpy would read as float64
         with suppress(TypeError, ValueError, SyntaxError):
-            return np.dtype(_SHORT_DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype)
+            # numpy would read the short name "f16" as sixteen bytes.
+            row = BY_SHORT_NAME.get(dtype) if isinstance(dtype, str) else None
+            return row.dtype if row else np.dtype(dtype)
     raise PlanError(f"{dtype!r} is not a dtype")

@@ -1,7 +1,8 @@
 """Compiled catalog kernels in one file, for machines with no compiler.
 
 The file is a zip archive of cubins and `index.json`, which gives each one's source file, name expression,
-target and the digest of the source that it was compiled from.
+target and the digest of the source that it was compiled from. variants.py says why a kernel that one release
+saved fits the launches of every later one.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import io
 import json
 import os
+import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -21,15 +23,22 @@ from wholeprog.compiler.builders import MAIN_TARGETS
 from wholeprog.compiler.sources import read_file
 from wholeprog.dsl.schedule import Branches, Launch, Ordered, Repetition, Schedule
 from wholeprog.encoding.targets import Target, find_target
-from wholeprog.errors import PlanError
+from wholeprog.errors import PlanError, PlanWarning
 from wholeprog.kernels import stored
 from wholeprog.kernels.registry import as_dtype
 from wholeprog.kernels.selection import Entry
-from wholeprog.kernels.variants import Variant, use_cubin, variant_of
+from wholeprog.kernels.variants import EarlierCubin, Variant, fall_back_on, use_cubin, variant_of
 
 _FORMAT = stored.Format("wholeprog kernel archive", version=1)
 _INDEX = "index.json"
 _MOST_MEMBER_BYTES = 1 << 26  # far above any real member, so that a damaged size cannot exhaust memory
+
+# Wrong results that released kernels gave, by the kernels' names. Only ever append: an index records how many
+# of these its kernels already had corrected.
+_FLAWS = (
+    (r"normalize<\w+, true,", "the layer norm of a constant row is not quite zero"),
+    (r"attention_(tiled|tensor)<", "a masked value that is NaN or infinite reaches earlier queries"),
+)
 
 
 def save_compiled(
@@ -58,7 +67,7 @@ def save_compiled(
             members[member] = variant.cubin(target)
             source = {"file": variant.file, "name": variant.name, "digest": variant.digest}
             index.append({**source, "target": target.name, "member": member})
-    members[_INDEX] = json.dumps(_FORMAT.document(kernels=index), indent=1).encode()
+    members[_INDEX] = json.dumps(_FORMAT.document(corrections=len(_FLAWS), kernels=index), indent=1).encode()
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         for member, contents in members.items():  # a bare ZipInfo has a fixed date, so the bytes repeat
@@ -68,28 +77,35 @@ def save_compiled(
 
 
 def load_compiled(path: str | os.PathLike[str]) -> list[str]:
-    """Have later calls take their kernels from a saved file. Returns the names of those that will be used.
+    """Have later calls take their kernels from a saved file. Returns the kernels' names.
 
-    A kernel whose source has changed since it was saved is left out, with a warning.
+    A kernel whose source has changed since it was saved is compiled afresh where there is a compiler, and is
+    taken from the file where there is none.
     """
-    usable, outdated = [], set()
+    usable, unknown = [], set()
     with _FORMAT.reading(path), zipfile.ZipFile(io.BytesIO(read_file(Path(path)))) as archive:
-        for fields in _FORMAT.parsed(_member(archive, _INDEX))["kernels"]:
+        index = {"corrections": 0} | _FORMAT.parsed(_member(archive, _INDEX))
+        corrections, listed = stored.typed(index, corrections=int, kernels=list)
+        for fields in listed:
             file, name, digest, target, member = stored.typed(
                 fields, file=str, name=str, digest=str, target=str, member=str
             )
             variant, cubin = Variant(file, name), _member(archive, member)
-            if variant.exists and variant.digest == digest:
-                usable.append((variant, find_target(target), cubin))
+            if variant.exists:
+                usable.append((variant, find_target(target), cubin, digest))
             else:
-                outdated.add(name)
-    for each in usable:
-        use_cubin(*each)
-    if outdated:
+                unknown.add(name)
+    for variant, chip, cubin, digest in usable:
+        if digest == variant.digest:
+            use_cubin(variant, chip, cubin)
+        else:
+            flaws = tuple(flaw for names, flaw in _FLAWS[corrections:] if re.match(names, variant.name))
+            fall_back_on(variant, chip, EarlierCubin(cubin, flaws))
+    if unknown:
         message = (
-            f"{len(outdated)} kernels in {str(path)!r} are from another release, and will be compiled afresh"
+            f"{len(unknown)} kernels in {str(path)!r} are from another release, which this one never launches"
         )
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, PlanWarning, stacklevel=2)
     return sorted({variant.name for variant, *_ in usable})
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from wholeprog.errors import PlanError
+from wholeprog.errors import FileError
 from wholeprog.files import replacing
 
 _DAMAGE = (ValueError, TypeError, LookupError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
@@ -20,7 +20,7 @@ _DAMAGE = (ValueError, TypeError, LookupError, EOFError, RuntimeError, zipfile.B
 
 @dataclass(frozen=True)
 class Format:
-    """`version` is the one that is written. Every earlier one must stay readable."""
+    """A kind of stored file. `version` is the one that is written. Earlier ones must stay readable."""
 
     name: str
     version: int
@@ -43,7 +43,7 @@ class Format:
             yield
         except _DAMAGE as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise PlanError(f"cannot read {str(path)!r} as a {self.name}: {problem}") from error
+            raise FileError(f"cannot read {str(path)!r} as a {self.name}: {problem}") from error
 
 
 def typed(fields: Any, /, **types: type) -> list[Any]:
@@ -62,4 +62,4 @@ def write(path: str | os.PathLike[str], data: bytes) -> None:
         with replacing(Path(path), durable=True) as file:
             file.write(data)
     except (OSError, ValueError, TypeError) as error:
-        raise PlanError(f"cannot write {str(path)!r}: {getattr(error, 'strerror', error)}") from error
+        raise FileError(f"cannot write {str(path)!r}: {getattr(error, 'strerror', error)}") from error

@@ -1,9 +1,15 @@
-"""The catalog's CUDA templates. Each instance is compiled alone, when a schedule first needs it."""
+"""The catalog's CUDA templates. Each instance is compiled alone, when a schedule first needs it.
+
+An instance's name is a contract. Users keep compiled instances in files and load them into later releases, so
+once a name has been released, its parameters and its grid, block and shared size never change, and the calls
+that launched it go on launching it. Its code may be corrected or tuned. A new parameter needs a new name.
+"""
 
 from __future__ import annotations
 
 import itertools
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -15,9 +21,10 @@ import numpy as np
 from wholeprog.cache import cache_key
 from wholeprog.dsl.module import Kernel, Module, compile, load
 from wholeprog.dsl.schedule import Schedule
+from wholeprog.dtypes import NUMBER_TYPES, cxx_name
 from wholeprog.encoding.targets import Target
-from wholeprog.errors import PlanError
-from wholeprog.kernels.dtypes import C_TYPES
+from wholeprog.errors import CompileError, PlanError, PlanWarning
+from wholeprog.kernels.dtypes import U64
 from wholeprog.regions.kernel import KernelImage
 
 THREADS = 256  # the block size of most kernels
@@ -39,14 +46,14 @@ class Variant:
 
     @property
     def digest(self) -> str:
-        """Changes whenever the source does, so that saved code never meets a launch made for other code."""
+        """Changes whenever the source does, which tells code that is up to date from an earlier release's."""
         return cache_key(source_text(self.file), self.name)
 
     @property
     def kernel(self) -> Kernel:
         if self not in _kernels:
-            saved = _saved_cubins.get(self)
-            module = Module(self._images, list(saved), name=self.file) if saved else _compiled(self)
+            targets = [*_saved_cubins.get(self, ()), *_earlier_cubins.get(self, ())]
+            module = Module(self._images, targets, name=self.file) if targets else _compiled(self)
             _kernels[self] = _only_kernel(module)
             _variants[_kernels[self]] = self
         return _kernels[self]
@@ -59,10 +66,33 @@ class Variant:
         return self.kernel.launch(*plain, grid=grid, block=block, shared=shared)
 
     def cubin(self, target: Target) -> bytes:
+        """The code of today's source, from a loaded file or from the compiler."""
         return _saved_cubins.get(self, {}).get(target) or _compiled(self).cubin(target)
 
     def _images(self, target: Target) -> list[KernelImage]:
-        return [_only_kernel(load(self.cubin(target))).image(target)]
+        try:
+            cubin = self.cubin(target)
+        except PlanError:
+            earlier = _earlier_cubins.get(self, {}).get(target)
+            if earlier is None:
+                raise
+            cubin = earlier.cubin
+            for flaw in earlier.flaws:
+                warnings.warn(
+                    f"{self.name} cannot be compiled here, so it comes from a file that an earlier release "
+                    f"saved, in which {flaw}. To correct that, save the kernels again with this release",
+                    PlanWarning,
+                    stacklevel=2,
+                )
+        return [_only_kernel(load(cubin)).image(target)]
+
+
+@dataclass(frozen=True)
+class EarlierCubin:
+    """A variant as an earlier release compiled it, and what has been corrected in it since."""
+
+    cubin: bytes
+    flaws: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -85,11 +115,18 @@ class Template:
 _kernels: dict[Variant, Kernel] = {}
 _variants: dict[Kernel, Variant] = {}
 _saved_cubins: dict[Variant, dict[Target, bytes]] = {}
+_earlier_cubins: dict[Variant, dict[Target, EarlierCubin]] = {}
 
 
 def use_cubin(variant: Variant, target: Target, cubin: bytes) -> None:
     """Have later schedules take this code instead of compiling."""
     _saved_cubins.setdefault(variant, {})[target] = cubin
+    _kernels.pop(variant, None)
+
+
+def fall_back_on(variant: Variant, target: Target, earlier: EarlierCubin) -> None:
+    """Have later schedules take this code where they cannot compile."""
+    _earlier_cubins.setdefault(variant, {})[target] = earlier
     _kernels.pop(variant, None)
 
 
@@ -113,13 +150,17 @@ def source_text(file: str) -> str:
     return paste(file)
 
 
+def prelude(text: str) -> str:
+    """Includes the headers of just the number types that `text` names, as each is slow to compile."""
+    return "".join(f"#include <{row.header}>\n" for row in NUMBER_TYPES if row.header and row.cxx[0] in text)
+
+
 @cache
 def _compiled(variant: Variant) -> Module:
-    prelude = "#define WITH_HALF\n" if "__half" in variant.name else ""
     try:
-        return compile(prelude + source_text(variant.file), name_expressions=[variant.name])
+        return compile(prelude(variant.name) + source_text(variant.file), name_expressions=[variant.name])
     except PlanError as error:
-        raise PlanError(
+        raise CompileError(
             f"the catalog's {variant.name} is not among the loaded kernels, and {error}"
         ) from error
 
@@ -131,7 +172,7 @@ def _only_kernel(module: Module) -> Kernel:
 
 def _spelled(argument: object) -> str:
     if isinstance(argument, np.dtype):
-        return C_TYPES[argument]
+        return "u64" if argument == U64 else cxx_name(argument)  # as released names spell it
     return str(argument).lower() if isinstance(argument, bool) else str(argument)
 
 

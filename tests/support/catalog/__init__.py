@@ -3,10 +3,13 @@
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 import wholeprog as wp
 from wholeprog import kernels
+from wholeprog.dtypes import is_float
+from wholeprog.kernels.dtypes import wide
 from wholeprog.kernels.saved import launched_variants
 
 JUNK = 0xA5  # in every byte that a kernel is not told about, or must overwrite
@@ -78,15 +81,15 @@ class Case:
         return schedule
 
     def compare(self, found, expected):
-        if self.ulps is None or found.dtype.kind != "f":
+        if self.ulps is None or not is_float(found.dtype):
             bits = f"u{found.itemsize}"
             np.testing.assert_array_equal(found.view(bits), expected.astype(found.dtype).view(bits))
             return
-        accumulator = np.finfo(np.promote_types(found.dtype, np.float32))
+        accumulator = np.finfo(wide(found.dtype))
         scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
         slack = float(self.ulps * accumulator.eps * scale)
         np.testing.assert_allclose(
-            found.astype(float), expected, rtol=float(np.finfo(found.dtype).eps), atol=slack
+            found.astype(float), expected, rtol=float(ml_dtypes.finfo(found.dtype).eps), atol=slack
         )
 
 

@@ -6,6 +6,7 @@ past each block, whole packs, and large. `flavour` counts through an operation's
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import scipy.ndimage
 import scipy.sparse
@@ -13,6 +14,8 @@ import scipy.special
 
 from tests.support.catalog import Case, Out, junk
 from tests.support.catalog.generators import GENERATORS
+from wholeprog.dtypes import is_float
+from wholeprog.kernels.dtypes import BF16, F16
 
 CASES = {}
 SHAPES = {}
@@ -46,7 +49,7 @@ class Draw:
 
     def __init__(self, dtype):
         self.dtype, self.rng = np.dtype(dtype), np.random.default_rng(8)
-        self.floating = self.dtype.kind == "f"
+        self.floating = is_float(self.dtype)
 
     def __call__(self, *shape):
         if self.floating:
@@ -73,7 +76,7 @@ def pick(choices, flavour):
 
 
 def exact(array):
-    return array.astype(float) if array.dtype.kind == "f" else array
+    return array.astype(float) if is_float(array.dtype) else array
 
 
 ACTIVATIONS = {
@@ -341,7 +344,7 @@ def histogram(name, draw, flavour, size, bins):
         values = draw.rng.integers(-2, bins + 2, size).astype(draw.dtype)
         counts = np.bincount(values[inside(values, bins)].astype(int), minlength=bins)
         return Case(values, Out(np.int32, counts))
-    bins = min(bins, 257) if draw.dtype == np.float16 else bins
+    bins = min(bins, {F16: 257, BF16: 100}.get(draw.dtype, bins))
     bounds = (-1.3, 2.1) if draw.floating else (3, 113)
     edges = np.linspace(*bounds, bins + 1).astype(draw.dtype)
     values = draw(size) if draw.floating else draw.rng.integers(0, 120, size).astype(draw.dtype)
@@ -349,7 +352,9 @@ def histogram(name, draw, flavour, size, bins):
     if draw.floating:
         values[1::6], values[5::50] = np.nextafter(values[::6][: len(values[1::6])], -9), np.nan
     # numpy's shortcut for equal bins miscounts in float16, so it is given its own edges to search.
-    counts = np.histogram(values, np.histogram_bin_edges(values, bins, bounds))[0] if bins else []
+    if bins and draw.dtype != BF16:  # numpy has no edges for bfloat16
+        edges = np.histogram_bin_edges(values, bins, bounds)
+    counts = np.histogram(exact(values), exact(edges))[0] if bins else []
     return Case(values, Out(np.uint32, np.array(counts)), range=bounds)
 
 
@@ -371,7 +376,16 @@ def keys_and_order(draw, descending, rows, length):
     """Keys with many ties and every special value, and their stable order."""
     keys = draw(rows, length)
     if draw.floating:
-        special = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, np.finfo(draw.dtype).smallest_subnormal, 1.0]
+        special = [
+            np.nan,
+            -np.nan,
+            np.inf,
+            -np.inf,
+            0.0,
+            -0.0,
+            ml_dtypes.finfo(draw.dtype).smallest_subnormal,
+            1.0,
+        ]
     else:
         special = [np.iinfo(draw.dtype).min, np.iinfo(draw.dtype).max, 0, 1]
     keys[:, ::2] = draw.rng.choice(np.array(special, draw.dtype), keys[:, ::2].shape)
@@ -413,10 +427,12 @@ def random(name, draw, flavour, size):
     key, counter = 0x548C9DECBCE65297, pick([5, 2**32 - 3, 2**64 - 3], flavour)
     if draw.dtype == np.float64:
         expected = (GENERATORS[name](key, counter, 2 * size).view(np.uint64) >> 11) * 2.0**-53
+    elif draw.dtype.itemsize == 8:
+        expected = GENERATORS[name](key, counter, 2 * size).view(draw.dtype)
     else:
         expected = GENERATORS[name](key, counter, size)
         if draw.floating:
-            digits = np.finfo(draw.dtype).nmant + 1
+            digits = ml_dtypes.finfo(draw.dtype).nmant + 1
             expected = (expected >> (32 - digits)) * 2.0**-digits
     return Case(draw.out(expected), key, counter=counter)
 
@@ -523,7 +539,7 @@ WINDOWS += [(65, 7, 3, 3, 3), (300, 500, 9, 9, 1), (20, 200, 67, 67, 1)]
 def stencil(name, draw, flavour, height, width, rows, columns, batch):
     x, weights, border = draw(batch, height, width), draw(rows, columns), pick(BORDERS, flavour)
     if not draw.floating:  # SciPy adds in float64
-        x, weights = x >> 22, weights >> 25
+        x, weights = (each >> (8 * each.itemsize - bits) for each, bits in ((x, 10), (weights, 7)))
     expected = scipy.ndimage.correlate(x.astype(float), weights[None].astype(float), mode=border)
     return Case(x, weights[0] if height == rows == 1 else weights, draw.out(expected), border=border, ulps=32)
 

@@ -6,12 +6,12 @@ import math
 
 import numpy as np
 
-from wholeprog.dsl.buffers import View, scratch
+from wholeprog.dsl.buffers import View
 from wholeprog.dsl.expressions import Expression
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import round_up
 from wholeprog.kernels.dtypes import F16, F64, FLOATS, I32, PACK_BYTES, DType, wide, widths
-from wholeprog.kernels.operands import Call, Number, record, width_for
+from wholeprog.kernels.operands import Call, Number, record, temporary, width_for
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, Entry, Operation, Request, at_most
 from wholeprog.kernels.variants import Template, Variant, blocks
 
@@ -174,7 +174,7 @@ def attention(
         return kernel.launch(q, k, v, out, None, problem, *numbers, keys, grid=rows, block=_THREADS)
     pieces = blocks(keys, piece_length)
     state = padded + PACK_BYTES // wide(dtype).itemsize  # the sums, then the peak and the weight
-    partials = scratch(wide(dtype), (rows, pieces, state), "attention_partials")
+    partials = temporary(wide(dtype), (rows, pieces, state), "attention_partials")
     first = kernel.launch(
         q, k, v, out, partials, problem, *numbers, piece_length, grid=(rows, pieces), block=_THREADS
     )

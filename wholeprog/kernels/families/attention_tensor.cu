@@ -2,7 +2,8 @@
 //
 // A warp takes 16 queries. Its scores never leave registers: two neighbouring Sums, rounded to halves, are
 // already a Fragment. Values are copied while scores are computed, and the next keys while values are summed.
-#define WITH_HALF
+#include <cuda_fp16.h>
+
 #include "attention.cuh"
 #include "tensor_cores.cuh"
 

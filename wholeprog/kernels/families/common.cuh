@@ -4,9 +4,16 @@
 // step past their end. A product that may lie outside an operand is taken in `size_t`.
 #pragma once
 
-#ifdef WITH_HALF  // the header alone takes longer to compile than most kernels
+#ifdef WITH_HALF
 #include <cuda_fp16.h>
 #endif
+#ifdef WITH_BFLOAT
+#include <cuda_bf16.h>
+#endif
+
+// `prelude` in variants.py includes the header of each of these only where it is used.
+struct __half;
+struct __nv_bfloat16;
 
 #define INLINE __device__ __forceinline__
 
@@ -19,12 +26,16 @@ constexpr unsigned ALL_LANES = 0xffffffffu;
 template <class T> struct Widened {
     using type = T;
 };
-#ifdef WITH_HALF
 template <> struct Widened<__half> {
     using type = float;
 };
-#endif
+template <> struct Widened<__nv_bfloat16> {
+    using type = float;
+};
 template <class T> using Wide = typename Widened<T>::type;
+
+template <class A, class B> constexpr bool SAME = false;
+template <class T> constexpr bool SAME<T, T> = true;
 
 template <class T> constexpr bool IS_FLOAT = Wide<T>(0.5) != Wide<T>(0);
 
@@ -120,7 +131,7 @@ struct Sum {
 struct Max {
     template <class V> static INLINE V identity() {
         if constexpr (IS_FLOAT<V>) return -infinity<V>();
-        else return V(-1) < V(0) ? V(0x80000000u) : V(0);
+        else return V(-1) < V(0) ? V(1ull << (8 * sizeof(V) - 1)) : V(0);
     }
     template <class V> static INLINE V apply(V a, V b) { return a > b || a != a ? a : b; }
 };

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wholeprog.dsl.buffers import View, scratch
+from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule, sequence
 from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import NUMBERS
@@ -22,7 +22,7 @@ from wholeprog.kernels.families.elementwise import multiply, outer
 from wholeprog.kernels.families.matmul import batched_matmul, matmul
 from wholeprog.kernels.families.matvec import matvec, vecmat
 from wholeprog.kernels.families.transpose import copy_with_strides, strides_of
-from wholeprog.kernels.operands import Call
+from wholeprog.kernels.operands import Call, temporary
 
 _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
 _FIRST_HIDDEN_INDEX = 0x100  # the axes that "..." stands for get characters that no subscript can hold
@@ -163,7 +163,7 @@ class _Builder:
         return target
 
     def _temporary(self, indices: str) -> _Term:
-        return _Term(scratch(self.call.dtype(), self._shape(*indices), "einsum"), indices)
+        return _Term(temporary(self.call.dtype(), self._shape(*indices), "einsum"), indices)
 
     def _shape(self, *groups: str) -> tuple[int, ...]:
         return tuple(math.prod(self.sizes[index] for index in group) for group in groups)

@@ -7,14 +7,14 @@ from numbers import Real
 
 import numpy as np
 
-from wholeprog.dsl.buffers import View, scratch
+from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.kernels.dtypes import F32, F64, INTEGERS, U32, DType
 from wholeprog.kernels.families.histogram import HISTOGRAM, histogram
 from wholeprog.kernels.families.indexing import gather
 from wholeprog.kernels.families.scan import prefix_sum
 from wholeprog.kernels.families.sort import sorted_by
-from wholeprog.kernels.operands import MAX_ELEMENTS, Call, Number, record
+from wholeprog.kernels.operands import MAX_ELEMENTS, Call, Number, record, temporary
 from wholeprog.kernels.selection import OPERATIONS, Entry, Operation
 from wholeprog.kernels.variants import Template, Variant, blocks
 from wholeprog.plan.values import converted
@@ -71,7 +71,7 @@ def uniform_grid(
     reach = float(cell_size) if radius is None else radius
     call.number("radius", reach, points.dtype, negative=False)
 
-    cell_of, counts = scratch(U32, count, "grid_cells"), scratch(U32, total + 1, "grid_counts")
+    cell_of, counts = temporary(U32, count, "grid_cells"), temporary(U32, total + 1, "grid_counts")
     counted = histogram(cell_of, counts) + prefix_sum(counts, starts.view(U32), exclusive=True)
     if not count:
         return counted + call.nothing()
@@ -83,7 +83,7 @@ def uniform_grid(
     )
     if neighbours is None:
         return built
-    in_order = scratch(points.dtype, points.shape, "grid_points")
+    in_order = temporary(points.dtype, points.shape, "grid_points")
     counting = _COUNT_NEIGHBOURS(points.dtype).launch(
         in_order, starts, order, neighbours, count, grid, reach, grid=blocks(count)
     )

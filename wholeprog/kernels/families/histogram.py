@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ml_dtypes
 import numpy as np
 
 from wholeprog.dsl.buffers import View
@@ -78,7 +79,7 @@ def _equal_bins(call: Call, dtype: DType, bounds: tuple[float, float], bins: int
         edges = np.linspace(low, high, bins + 1).astype(edge_dtype)
     if not (np.isfinite(edges).all() and (edges[:-1] < edges[1:]).all()):
         call.refuse(f"range is {bounds!r}, which does not give {bins:,} finite, rising bins in {edge_dtype}")
-    bins_a_unit, precision = bins / (high - low), np.finfo(edge_dtype)
+    bins_a_unit, precision = bins / (high - low), ml_dtypes.finfo(edge_dtype)
     largest = max(abs(low), abs(high), float(precision.smallest_normal))
     margin = _ROUNDINGS * float(precision.eps) * (largest * bins_a_unit + bins)
     return record(_RANGE, low, high, (high - low) / bins, bins_a_unit, margin)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from wholeprog.dsl.buffers import View, scratch
+from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import KIB, round_up
 from wholeprog.kernels.dtypes import (
     ANYTHING,
-    F16,
     F32,
+    HALVES,
     I32,
     INDICES,
     NUMBERS,
@@ -24,7 +24,7 @@ from wholeprog.kernels.dtypes import (
     wrapping,
 )
 from wholeprog.kernels.families.elementwise import FILL, fill
-from wholeprog.kernels.operands import Call, raw, word_bytes
+from wholeprog.kernels.operands import Call, raw, temporary, word_bytes
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, Entry, Operation, Request
 from wholeprog.kernels.variants import THREADS, Template, Variant, blocks
 
@@ -41,7 +41,7 @@ _VALUES_A_BIN = 16  # what a block must add for its private bins to pay
 
 
 def adding_variants(template: Template, dtype: DType) -> list[Variant]:
-    narrowing = [*FILL.variants(F32), _ADD_NARROWING(F16)] if dtype == F16 else []
+    narrowing = [*FILL.variants(F32), _ADD_NARROWING(dtype)] if dtype in HALVES else []
     return [*template.each(wrapping(dtype), INDEX_TYPES), *narrowing]
 
 
@@ -113,7 +113,7 @@ def scatter(
         return call.nothing()
     word = word_bytes([values, out], width * out.dtype.itemsize)
     size, count, index = values.nbytes // word, indices.size, index_type(indices)
-    owners = None if unique or count == 1 else scratch(I32, rows, "scatter_owners")
+    owners = None if unique or count == 1 else temporary(I32, rows, "scatter_owners")
     moves = _SCATTER(WORDS[word], index).launch(
         raw(values), indices, owners, raw(out), size, rows, size // count, grid=blocks(size)
     )
@@ -144,11 +144,13 @@ def scatter_add(values: View, indices: View, out: View, *, using: str | None = N
 
 def accumulated(out: View, add_into: Callable[[View], Schedule]) -> Schedule:
     """Add into `out` with atomics. Half precision is accumulated apart, in single, and rounded once."""
-    if out.dtype != F16:
+    if out.dtype not in HALVES:
         return add_into(out)
-    sums = scratch(F32, out.shape, "wide_sums")
+    sums = temporary(F32, out.shape, "wide_sums")
     return (
-        fill(sums) + add_into(sums) + _ADD_NARROWING(F16).launch(sums, out, out.size, grid=blocks(out.size))
+        fill(sums)
+        + add_into(sums)
+        + _ADD_NARROWING(out.dtype).launch(sums, out, out.size, grid=blocks(out.size))
     )
 
 

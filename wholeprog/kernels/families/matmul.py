@@ -8,7 +8,7 @@ import numpy as np
 
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule
-from wholeprog.kernels.dtypes import F16, F64, NUMBERS, DType, widths, wrapping
+from wholeprog.kernels.dtypes import F16, NUMBERS, DType, widths, wrapping
 from wholeprog.kernels.families.epilogue import activation_code
 from wholeprog.kernels.families.matvec import MATVEC, VECMAT, matvec, vecmat
 from wholeprog.kernels.operands import Call, record, width_for
@@ -69,7 +69,7 @@ class _Tiling:
 _TILINGS = {
     "tensor_128x128": _Tiling(128, 128, None, 256, (F16,), least_tiles=96),
     "tensor_64x64": _Tiling(64, 64, None, 128, (F16,), least_tiles=0),
-    "tiled_128x128": _Tiling(128, 128, 8, 128, tuple(t for t in NUMBERS if t != F64), least_tiles=96),
+    "tiled_128x128": _Tiling(128, 128, 8, 128, tuple(t for t in NUMBERS if t.itemsize <= 4), least_tiles=96),
     "tiled_64x64": _Tiling(64, 64, 16, 128, NUMBERS, least_tiles=48),
     "tiled_32x64": _Tiling(32, 64, 16, 128, NUMBERS, least_tiles=0),
 }

@@ -2,7 +2,8 @@
 //
 // A block computes a square tile, and each warp half its height by 32 columns. The next panels are copied
 // asynchronously while the present ones are multiplied.
-#define WITH_HALF
+#include <cuda_fp16.h>
+
 #include "matmul.cuh"
 #include "tensor_cores.cuh"
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from wholeprog.dsl.buffers import View, scratch
+from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import WARP_SIZE, round_up
 from wholeprog.kernels.dtypes import NUMBERS, DType, wide, widths, wrapping
 from wholeprog.kernels.families.epilogue import activation_code
-from wholeprog.kernels.operands import Call, width_for
+from wholeprog.kernels.operands import Call, temporary, width_for
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, Entry, Operation, Request
 from wholeprog.kernels.variants import THREADS, Template, Variant, blocks
 
@@ -108,7 +108,7 @@ def vecmat(
         return kernel.launch(x, matrix, bias, out, None, n, k, k, code, grid=strips, block=threads)
 
     pieces = blocks(k, piece_length)
-    partials = scratch(wide(dtype), (pieces, n), "vecmat_partials")
+    partials = temporary(wide(dtype), (pieces, n), "vecmat_partials")
     products = kernel.launch(
         x, matrix, None, None, partials, n, k, piece_length, 0, grid=(strips, pieces), block=_SPLIT_THREADS
     )

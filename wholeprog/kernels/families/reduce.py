@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from wholeprog.dsl.buffers import View, scratch
+from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import WARP_SIZE, round_up
 from wholeprog.kernels.dtypes import NUMBERS, DType, wide, widths, wrapping
 from wholeprog.kernels.families.transpose import TRANSPOSE, transpose
-from wholeprog.kernels.operands import Call, listed, width_for
+from wholeprog.kernels.operands import Call, listed, temporary, width_for
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, OPERATIONS, Entry, Operation, Request, at_most
 from wholeprog.kernels.variants import THREADS, Template, Variant, blocks
 
@@ -125,7 +125,7 @@ def _over_axes(
         return call.nothing()
     if adjacent:
         return _reduce(name, entry, x, None, out, length, inner)
-    gathered = scratch(x.dtype, tuple(x.shape[each] for each in kept + reduced), f"{name}_axes")
+    gathered = temporary(x.dtype, tuple(x.shape[each] for each in kept + reduced), f"{name}_axes")
     return transpose(x, gathered, axes=kept + reduced) + _reduce(name, entry, gathered, None, out, length, 1)
 
 
@@ -135,7 +135,7 @@ def _reduce(name: str, entry: str, x: View, y: View | None, out: View, length: i
     def in_pieces(pieces: int, first: Callable[[View | None], Schedule]) -> Schedule:
         if pieces == 1:
             return first(None)
-        partials = scratch(wide(x.dtype), (results, pieces), f"{name}_partials")
+        partials = temporary(wide(x.dtype), (results, pieces), f"{name}_partials")
         return first(partials) + _PARTIALS(*common).launch(
             partials, out, results, pieces, grid=blocks(results * WARP_SIZE)
         )

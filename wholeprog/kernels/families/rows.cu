@@ -31,7 +31,8 @@ template <class T, int GROUP, bool CACHED, int WIDTH> struct Row {
 };
 
 template <class T, bool LOGARITHM, int GROUP, bool CACHED, int WIDTH>
-__global__ void __launch_bounds__(THREADS<GROUP>, sizeof(T) / 8)  // else ptxas spills doubles for one more block
+__global__ void __launch_bounds__(THREADS<GROUP>,
+                                  sizeof(T) / 8)  // else ptxas spills doubles for one more block
     softmax(const T* x, T* out, int rows, int columns) {
     using Real = Wide<T>;
     const int index = blockIdx.x * (THREADS<GROUP> / GROUP) + threadIdx.x / GROUP;
@@ -104,26 +105,38 @@ __global__ void __launch_bounds__(THREADS<GROUP>)
             return values;
         };
 
-        Real sum = 0, mean = 0;
+        Real sum = 0, mean = 0, excess = 0;
+        const Real share = Real(1) / columns;
         row.first(read, [&](auto values) {
 #pragma unroll
-            for (int i = 0; i < WIDTH; i++) sum += CENTRED ? values[i] : values[i] * values[i];
+            for (int i = 0; i < WIDTH; i++) sum += values[i] * (CENTRED ? share : values[i]);
         });
-        if constexpr (CENTRED) {  // a second pass, since the mean of squares less the squared mean cancels
-            mean = group_reduce<Sum, GROUP>(sum) / columns;
+        // The mean of squares less the squared mean would cancel, so a second pass takes the deviations.
+        // Their own mean is what rounding took from the first: without it a constant row would not give
+        // zeros.
+        if constexpr (CENTRED) {
+            mean = group_reduce<Sum, GROUP>(sum);
             sum = 0;
             row.again(source, [&](int, auto values) {
 #pragma unroll
-                for (int i = 0; i < WIDTH; i++) sum += (values[i] - mean) * (values[i] - mean);
+                for (int i = 0; i < WIDTH; i++) {
+                    const Real deviation = values[i] - mean;
+                    excess += deviation;
+                    sum += deviation * deviation;
+                }
             });
+            excess = group_reduce<Sum, GROUP>(excess) / columns;
         }
-        const Real scale = rsqrt(group_reduce<Sum, GROUP>(sum) / columns + epsilon);
+        Real variance = group_reduce<Sum, GROUP>(sum) / columns;
+        if (CENTRED) variance = fmax(variance - fmin(excess * excess, -LOWEST_FINITE<Real>), Real(0));
+        const Real scale = rsqrt(variance + epsilon);
 
         row.again(source, [&](int column, auto values) {
             const auto factors = weight ? load<WIDTH>(weight + column) : splat<WIDTH>(Real(1));
             const auto offsets = bias ? load<WIDTH>(bias + column) : splat<WIDTH>(Real(0));
 #pragma unroll
-            for (int i = 0; i < WIDTH; i++) values[i] = (values[i] - mean) * scale * factors[i] + offsets[i];
+            for (int i = 0; i < WIDTH; i++)
+                values[i] = (values[i] - mean - excess) * scale * factors[i] + offsets[i];
             store<WIDTH>(out + start + column, values);
         });
     }

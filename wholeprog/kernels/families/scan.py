@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from wholeprog.dsl.buffers import View, scratch
+from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.kernels.dtypes import NUMBERS, U32, U64, DType, wide, wrapping
 from wholeprog.kernels.families.elementwise import FILL, fill
 from wholeprog.kernels.families.transpose import TRANSPOSE, transpose
-from wholeprog.kernels.operands import Call
+from wholeprog.kernels.operands import Call, temporary
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, Entry, Operation, Request, at_most
 from wholeprog.kernels.variants import Template, Variant, blocks
 
@@ -85,7 +85,7 @@ def prefix_sum(
         return _COLUMNS(wrapping(dtype)).launch(x, out, lines, length, inner, flag, grid=blocks(lines))
     if entry == "lookback":
         return _by_lookback(x, out, length, flag)
-    rows, sums = (scratch(dtype, (outer, inner, length), hint) for hint in ("scan_rows", "scan_sums"))
+    rows, sums = (temporary(dtype, (outer, inner, length), hint) for hint in ("scan_rows", "scan_sums"))
     return (
         transpose(x.reshape(outer, length, inner), rows, axes=(0, 2, 1))
         + _by_lookback(rows, sums, length, flag)
@@ -99,7 +99,7 @@ def with_lookback(
     """A launch with the zeroed state that lookback.cuh describes. Tiles with no predecessor need none."""
     if not needed:
         return launch(None)
-    state = scratch(U64, 1 + tiles * wide(dtype).itemsize // U32.itemsize, "lookback")
+    state = temporary(U64, 1 + tiles * wide(dtype).itemsize // U32.itemsize, "lookback")
     return fill(state.view(U32)) + launch(state)
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import TypeVar
+
 import numpy as np
 
-from wholeprog.dsl.buffers import View, scratch
+from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule, sequence
 from wholeprog.kernels.dtypes import ANYTHING, FLOATS, INDICES, U32, WORDS, DType
 from wholeprog.kernels.families.scan import PREFIX_SUM, prefix_sum
-from wholeprog.kernels.operands import Call, record
+from wholeprog.kernels.operands import Call, record, temporary
 from wholeprog.kernels.selection import OPERATIONS, Entry, Operation, at_most
 from wholeprog.kernels.variants import Template, Variant, blocks
 
@@ -24,6 +26,7 @@ _DIGIT_BITS = 8
 _TILE = 2048
 _SHORT = 128
 _MAX_K = 1024
+_MaybeView = TypeVar("_MaybeView", View, "View | None")
 
 
 def _word(dtype: DType) -> str:
@@ -136,7 +139,7 @@ def top_k(
     if not values.size:
         return call.nothing()
     kernel = _TOP_K(_word(x.dtype), _word(U32 if indices is None else indices.dtype))
-    return kernel.launch(x, values, indices, length, k, _order(x.dtype, largest), grid=rows)
+    return kernel.launch(_bits(x), _bits(values), indices, length, k, _order(x.dtype, largest), grid=rows)
 
 
 def sorted_by(
@@ -157,18 +160,18 @@ def sorted_by(
         return call.nothing()
     types = _word(keys.dtype), _word(U32 if values_out is None else values_out.dtype)
     order = _order(keys.dtype, descending)
-    arrays = keys, values, keys_out, values_out
+    keys, values, keys_out, values_out = arrays = _bits(keys), *map(_bits, (values, keys_out, values_out))
     if entry == "rank":
         return _BY_RANK(*types).launch(*arrays, keys.size, length, order, grid=blocks(keys.size))
     if entry == "block":
         return _IN_BLOCK(*types).launch(*arrays, length, order, grid=rows)
 
     def spare(like: View | None) -> View | None:
-        return None if like is None else scratch(like.dtype, like.shape, "sort_pass")
+        return None if like is None else temporary(like.dtype, like.shape, "sort_pass")
 
     shifts = range(0, bits or 8 * keys.dtype.itemsize, _DIGIT_BITS)
     tiles = rows * blocks(length, _TILE)
-    counts, offsets = (scratch(U32, tiles << _DIGIT_BITS, hint) for hint in ("sort_counts", "sort_offsets"))
+    counts, offsets = (temporary(U32, tiles << _DIGIT_BITS, hint) for hint in ("sort_counts", "sort_offsets"))
     scan = prefix_sum(counts, offsets, exclusive=True)
     # Passes alternate between two sides, so that the last one lands in the outputs.
     sides = [(spare(keys) if keys_out is None else keys_out, values_out), (spare(keys), spare(values_out))]
@@ -183,6 +186,11 @@ def sorted_by(
         ]
         source = target
     return sequence(steps)
+
+
+def _bits(view: _MaybeView) -> _MaybeView:
+    """The kernels take keys and values as unsigned integers of their size."""
+    return view if view is None else view.view(f"u{view.dtype.itemsize}")
 
 
 def _order(dtype: DType, descending: bool) -> bytes:

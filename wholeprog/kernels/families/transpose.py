@@ -93,7 +93,9 @@ def copy_with_strides(
         return _directly(x, out, axes)
     sizes = rows.extent, columns.extent, rows.source_stride, columns.target_stride
     grid = blocks(rows.extent, _TILE) * blocks(columns.extent, _TILE) * batch
-    return _TRANSPOSE_TILES(WORDS[x.dtype.itemsize]).launch(x, out, *sizes, _argument(others), grid=grid)
+    return _TRANSPOSE_TILES(WORDS[x.dtype.itemsize]).launch(
+        raw(x), raw(out), *sizes, _argument(others), grid=grid
+    )
 
 
 def _merged(shape: Sequence[int], strides: Sequence[int]) -> list[_Axis]:
