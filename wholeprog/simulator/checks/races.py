@@ -147,6 +147,23 @@ def fence(worker: Worker, warp: Warp) -> None:
         _publish(worker, warp, clock, writes=writes)
 
 
+@ir.routine(None, Worker, Warp)
+def arrive_in_cluster(worker: Worker, warp: Warp) -> None:
+    """The warp has arrived at its cluster's barrier."""
+    fence(worker, warp)
+
+
+@ir.routine(None, Worker, Block)
+def open_cluster_barrier(worker: Worker, first: Block) -> None:
+    """Every live warp of the cluster whose first block this is has arrived."""
+
+
+@ir.routine(None, Worker, Warp)
+def leave_cluster_barrier(worker: Worker, warp: Warp) -> None:
+    """The warp has waited for the phase that opened last."""
+    _checks(worker, warp.block).warps[warp.index].horizon = worker.checker.now - 1
+
+
 @ir.routine(U32, *HANDLER_PARAMETERS)
 def syncing(warp: Warp, worker: Worker, record: Record, group: Value) -> None:
     """Stands in place of `tallying` at the PCs of `ordering.lane_syncs`."""

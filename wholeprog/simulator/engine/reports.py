@@ -11,7 +11,7 @@ from wholeprog.device import RawFault
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, MAX_BARRIERS, STACK_POINTER, WARP_SIZE
 from wholeprog.simulator.checks import races
 from wholeprog.simulator.engine.divergence import WARPSYNC
-from wholeprog.simulator.engine.faults import Kind
+from wholeprog.simulator.engine.faults import Kind, explain_misuse
 from wholeprog.simulator.engine.launches import Scheduled, place
 from wholeprog.simulator.engine.state import WARPS_AT, Block, Space, Stop, Touch, Warp
 from wholeprog.simulator.jit.ir import ALL_LANES
@@ -59,6 +59,8 @@ def _explain(stop: Stop, fault: Any, launch: Scheduled) -> tuple[Kind, str]:
     match stop:
         case Stop.ILLEGAL_INSTRUCTION:
             return Kind.ILLEGAL_INSTRUCTION, launch.template.program.illegal[fault.pc]
+        case Stop.MISUSE:
+            return explain_misuse(fault.misuse, fault.value)
         case Stop.BAD_JUMP:
             return Kind.BAD_JUMP, f"a jump to offset {fault.value:#x}, which is no instruction of this kernel"
         case Stop.BAD_BARRIER:
@@ -178,6 +180,8 @@ def _deadlock_report(worker: Any, launch: Scheduled) -> RawFault:
 
 
 def _barrier_name(warp: Any) -> str:
+    if Block.host.from_address(warp.block).at_cluster_barrier >> warp.index & 1:
+        return "the cluster's barrier"
     return f"barrier {warp.barrier}" if warp.barrier < MAX_BARRIERS else "a barrier other than their warp's"
 
 

@@ -51,6 +51,7 @@ class Stop(IntEnum):
     DEADLOCK = auto()
     RACE = auto()
     UNINITIALISED = auto()
+    MISUSE = auto()  # `Fault.misuse` says which
 
 
 class Space(IntEnum):
@@ -158,6 +159,10 @@ class Block(Struct):
     runnable = Field(U32)
     next_warp = Field(U32)
     barriers_in_use = Field(U32)
+    rank = Field(U32)  # in its cluster, whose blocks have consecutive slots in the order of their ranks
+    at_cluster_barrier = Field(U32)  # a mask of the warps that wait there
+    cluster_arrivals = Field(U32)  # a mask of those that have arrived in this phase of it
+    bulk_copies = Field(U32)  # how many have yet to land
     shared = Field(POINTER)
     barriers = Embedded(Barrier, MAX_BARRIERS)
 
@@ -191,6 +196,7 @@ class Warp(Struct):
     copies_started = Field(U32)
     copies_done = Field(U32)
     commits = Field(U32)
+    peer_offset = Field(S64)  # from its block's slot to that of the block whose shared memory it now accesses
     index = Field(U32)
     block = Link(lambda: Block)
     predicates = Array(U32, 2 * UNIFORM_PREDICATES)  # masks; a uniform one is all ones or all zeros
@@ -223,6 +229,9 @@ class Launch(Struct):
     warps = Field(U32)
     thread_ids = Field(POINTER)  # for each warp, three vectors
     barrier_count = Field(U32)
+    cluster = Array(U32, 3)
+    cluster_blocks = Field(U32)
+    rank_bits = Field(U32)  # those of a shared address that name a block; 0 in a launch without clusters
     shared_size = Field(U32)
     shared_base = Field(U32)  # where the kernel's own data starts
     shared_floor = Field(U32)  # below it, only LIBRARY_SCRATCH exists
@@ -239,6 +248,7 @@ class Launch(Struct):
     shared_at = Field(U64)
     local_at = Field(U64)
     copies_at = Field(U64)
+    bulk_copies_at = Field(U64)
     checks_at = Field(U64)
     slot_bytes = Field(U64)
     banks = Array(POINTER, BANKS)
@@ -269,6 +279,7 @@ class Fault(Struct):
     space = Field(U32)
     touch = Field(U32)
     bytes = Field(U32)
+    misuse = Field(U32)
     in_flight = Field(U32)  # what was read is an asynchronous copy's to write
     other_touch = Field(U32)
     other = Embedded(Access)

@@ -10,6 +10,7 @@ from wholeprog.encoding.sass.operands import TRUE_PREDICATE
 from wholeprog.encoding.targets import LOCAL_WINDOW_BYTES, WARP_SIZE
 from wholeprog.figures import SECTOR_BYTES
 from wholeprog.simulator.checks import races
+from wholeprog.simulator.engine import clusters
 from wholeprog.simulator.engine.state import STAMP_BYTES, Record, Space, Stop, Touch, Warp, Watch, Worker
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import POINTER, S32, U32, U64, WORDS, Value
@@ -70,6 +71,8 @@ class Request:
 
     def _list_addresses(self) -> None:
         addresses = self.addresses.of_all()
+        if self.space == Space.SHARED:
+            addresses = addresses & ~self.worker.launch.rank_bits.to(U64)
         ir.store(self._listed.pointer, addresses if is_wide(self.space) else addresses & WORD)
 
 
@@ -159,7 +162,8 @@ def in_window(worker: Worker, space: Space, addresses: Value) -> tuple[Value, Va
     offsets = addresses - (
         worker.launch.shared_window if space == Space.SHARED else worker.launch.local_window
     )
-    return offsets < WINDOW_BYTES, offsets.to(U32)
+    ranks = worker.launch.rank_bits.to(U64) if space == Space.SHARED else 0
+    return offsets < WINDOW_BYTES + ranks, offsets.to(U32)
 
 
 def generic(name: str, routine_for: Callable[[Space], ir.Routine], windows: tuple[Space, ...]) -> ir.Routine:
@@ -181,7 +185,12 @@ def generic(name: str, routine_for: Callable[[Space], ir.Routine], windows: tupl
 
         for space in windows:
             inside, offsets = in_window(worker, space, Addresses(low, high, addend).of_all())
-            send(space, mask & ir.mask_of(inside), offsets, 0, 0)
+            lanes = mask & ir.mask_of(inside)
+            parts = (
+                clusters.by_block(warp, worker, record, lanes, offsets) if space == Space.SHARED else [lanes]
+            )
+            for part in parts:
+                send(space, part, offsets, 0, 0)
             mask = mask & ~ir.mask_of(inside)
         send(Space.GLOBAL, mask, low, high, addend)
         return Stop.CONTINUE

@@ -71,8 +71,9 @@ def resolve(
         return (offset < length) & (offset + span <= length), mapping.data + offset
     address = address & 0xFFFF_FFFF
     if space == Space.SHARED:
+        address = address & ~launch.rank_bits.to(U64)
         limit = ir.select(address >= launch.shared_floor.to(U64), launch.shared_limit, LIBRARY_SCRATCH)
-        return address + span <= limit.to(U64), warp.block.shared + address
+        return address + span <= limit.to(U64), warp.block.shared + warp.peer_offset + address
     low, high = launch.local_low.to(U64), launch.local_high.to(U64)
     in_low = address + span <= low
     offset = ir.select(in_low, address, address - high + low)
