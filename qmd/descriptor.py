@@ -28,13 +28,15 @@ class ConstantBank:
 
 @dataclass(frozen=True)
 class Descriptor:
-    """Addresses and sizes are in bytes, whatever unit a version stores them in.
+    """What a QMD says of one launch. Addresses and sizes are in bytes, whatever unit a version stores.
 
     Attributes:
+        grid: as the QMD holds it: in blocks, or in clusters if the launch has them.
         shared_bytes: with the reserved KiB, rounded up to 128.
         local_bytes: for each thread, at the top of the local window.
-        prefetch_bytes: of code, from `program_address`.
+        prefetch_bytes: of code, from `program_address`. The QMD holds it rounded to whole units of 256.
         successor: the QMD that starts when this launch ends.
+        cluster: the blocks along each side of a cluster, or None for a launch without clusters.
     """
 
     program_address: int
@@ -48,3 +50,4 @@ class Descriptor:
     banks: Mapping[int, ConstantBank] = field(default_factory=dict)
     invalidate_instructions: bool = False
     successor: int | None = None
+    cluster: tuple[int, int, int] | None = None

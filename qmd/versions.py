@@ -88,7 +88,7 @@ _COMMON = {
     "INVALIDATE_SHADER_CONSTANT_CACHE": 1,
     "CONSTANT_BUFFER_INVALIDATE_0": 1,
 }
-GRID_CTA = 2
+GRID_CTA, GRID_GPC_CGA = 2, 3  # values of QMD_TYPE: a grid of blocks, and a grid of clusters
 _CONSTANTS = {
     3: {**_COMMON, "QMD_MAJOR_VERSION": 3, "SM_GLOBAL_CACHING_ENABLE": 1},
     4: {**_COMMON, "QMD_MAJOR_VERSION": 4, "QMD_TYPE": GRID_CTA},
@@ -98,10 +98,12 @@ _CONSTANTS = {
 
 @dataclass(frozen=True, eq=False)
 class QmdVersion:
-    """Attributes:
-    layout: every field, under NVIDIA's name.
-    quantities: the fields that describe a launch, under one name and unit in every version.
-    constants: the fields that are the same for every launch.
+    """One version of the QMD, the record that describes a launch to the GPU.
+
+    Attributes:
+        layout: every field, under NVIDIA's name.
+        quantities: the fields that describe a launch, under one name and unit in every version.
+        constants: the fields that are the same for every launch without clusters.
     """
 
     major: int

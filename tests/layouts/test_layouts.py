@@ -166,6 +166,24 @@ def test_a_descriptor_survives_its_encoding(target):
     assert decode_qmd(encode_qmd(descriptor, target), target) == descriptor
 
 
+@pytest.mark.parametrize("target", BY_VERSION.values(), ids=str)
+def test_a_short_program_is_still_prefetched(target):
+    for size, stored in ((16, 256), (255, 256), (256, 256), (0xD80, 0xD00)):
+        descriptor = Descriptor(0x1000, (1, 1, 1), (1, 1, 1), 16, 1, 0x400, prefetch_bytes=size)
+        assert decode_qmd(encode_qmd(descriptor, target), target).prefetch_bytes == stored
+
+
+def test_a_cluster_changes_the_qmds_type():
+    descriptor = Descriptor(0x1000, (3, 1, 1), (32, 1, 1), 16, 1, 0x400, 0, 256, cluster=(4, 2, 1))
+    for target in (SM90, SM121):
+        data = encode_qmd(descriptor, target)
+        fields = qmd_fields(data, target)
+        assert (fields["QMD_TYPE"], fields["GPC_CGA_WIDTH"], fields["GPC_CGA_HEIGHT"]) == (3, 4, 2)
+        assert decode_qmd(data, target) == descriptor
+    with pytest.raises(PlanError, match="sm_86 has no thread block clusters"):
+        encode_qmd(descriptor, SM86)
+
+
 def test_a_field_drops_no_bit():
     with pytest.raises(PlanError, match="multiple of 16"):
         qmd_version(SM121)["program_address"].encode(0x1008)
