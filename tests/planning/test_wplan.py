@@ -108,7 +108,7 @@ def test_a_flip_in_any_byte_is_refused():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (WHOLE[:8] + b"\2" + WHOLE[9:], "version 2 of the format, and this wholeprog reads version 1"),
+        (WHOLE[:8] + b"\3" + WHOLE[9:], "version 3 of the format, and this wholeprog reads up to version 2"),
         (WHOLE + b"\n", "damaged"),
         (WHOLE.replace(b"\r\n", b"\n"), r"not a \.wplan file"),
         (

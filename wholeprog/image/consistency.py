@@ -79,7 +79,8 @@ def _check_sites(sites: Sites, size: int, extent: int) -> None:
     _require(
         size in PART_SIZES and sites.count and len(sites.dims) <= _MAX_DIMS, "a set of sites is malformed"
     )
-    _require(all(0 < stride <= extent for _, stride in sites.dims), "a set of sites has a bad stride")
+    # A stride that is taken no times may pass the table's end: spilling can cut a repeat's first pass.
+    _require(all(0 < stride < _ADDRESSES for _, stride in sites.dims), "a set of sites has a bad stride")
     inside = sites.first >= 0 and sites.last + size <= extent and sites.count * size <= extent
     _require(inside, "a set of sites runs outside its table")
 
@@ -114,6 +115,7 @@ def _check_storages(description: Description) -> None:
             len(storage.shape) <= MAX_DIMENSIONS and lengths < _ADDRESSES, f"{storage.name!r} is too large"
         )
         _require(len(storage.contents) <= storage.size, f"the contents of {storage.name!r} do not fit it")
+        _require(len(storage.fill) in (0, storage.dtype.itemsize), f"{storage.name!r} has a bad fill value")
         for offset, anchor in storage.pointers:
             _require(
                 offset + 8 <= len(storage.contents) and anchor < anchors,

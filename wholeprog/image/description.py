@@ -20,6 +20,7 @@ from wholeprog.image.symbols import (
     BatchSymbol,
     KernelSymbol,
     Label,
+    Residency,
     Role,
     ScalarSites,
     Storage,
@@ -49,12 +50,15 @@ def local_backing_bytes(target: Target, bytes_per_thread: int, tpc_count: int) -
 
 @dataclass(frozen=True, eq=False)
 class Description:
-    """Attributes:
-    recipes: one for each `TableName`.
-    anchors: the value that the tables hold for each `Anchor` before the storages.
-    label_recipe: expands to a u32 for each launch, its index in `labels`.
-    local_bytes: the most local memory that a thread of any launch needs.
-    passes: the count of the submission schedule's outermost repeat, or 1.
+    """An image as recipes and symbols.
+
+    Attributes:
+        recipes: one for each `TableName`.
+        anchors: the value that the tables hold for each `Anchor` before the storages.
+        label_recipe: expands to a u32 for each launch, its index in `labels`.
+        local_bytes: the most local memory that a thread of any launch needs.
+        passes: the count of the submission schedule's outermost repeat, or 1.
+        residency: the cooperative launch that needs the most SMs, if there is one.
     """
 
     target: Target
@@ -77,6 +81,7 @@ class Description:
     label_recipe: Recipe
     batches: tuple[BatchSymbol, ...]
     passes: int
+    residency: Residency | None = None
 
     @property
     def launch_count(self) -> int:

@@ -56,7 +56,9 @@ def _facts(dump: Dump) -> dict[str, str]:
     for span in dump.spans:
         facts[f"{span.kind} {span.name}"] = f"{span.detail} {span.size} bytes at {span.address:#x}".strip()
     for storage in description.storages:
-        if len(storage.contents):
+        if storage.fill:
+            facts[f"contents of {storage.name}"] = f"all {np.frombuffer(storage.fill, storage.dtype)[0]}"
+        elif len(storage.contents):
             facts[f"contents of {storage.name}"] = "digest " + cache_key(bytes(storage.contents))[:12]
     facts |= {f"scalar {scalar.name}": scalar.dtype for scalar in description.scalars}
     facts |= {

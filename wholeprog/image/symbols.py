@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from math import prod
 from typing import NamedTuple
 
+from wholeprog.errors import PlanError
 from wholeprog.image.sites import Offsets, Sites, spread
 from wholeprog.plan.declarations import Terms
 from wholeprog.plan.values import DType
 from wholeprog.regions.kernel import Parameter, SourceLine
+
+_PIECE_BYTES = 4 << 20
 
 
 class TableName(IntEnum):
@@ -69,6 +73,9 @@ class Storage:
         contents: the initial bytes; zeros follow.
         pointers: the offset and anchor of each address in `contents`.
         bank: the constant bank that module data is bound to.
+        fill: one element, with which a buffer that has no `contents` starts all over.
+        pinned: the layout chose its address, so the plan may hold raw addresses into it.
+        host_reads: kernels leave text here, which the host must be able to read even after a fault.
     """
 
     name: str
@@ -79,10 +86,36 @@ class Storage:
     contents: bytes | memoryview = field(default=b"", repr=False)
     pointers: tuple[tuple[int, int], ...] = ()
     bank: int | None = None
+    fill: bytes = b""
+    pinned: bool = False
+    host_reads: bool = False
 
     @property
     def size(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
+
+    def filled_pieces(self) -> Iterator[tuple[int, memoryview]]:
+        """The offset and bytes of each write that spreads `fill` over it, a bounded piece at a time."""
+        if self.fill and self.size:
+            piece = memoryview(self.fill * min(prod(self.shape), max(_PIECE_BYTES // len(self.fill), 1)))
+            for offset in range(0, self.size, len(piece)):
+                yield offset, piece[: self.size - offset]
+
+
+class Residency(NamedTuple):
+    """A cooperative launch, all of whose blocks must be on the GPU at once."""
+
+    source: str
+    blocks: int
+    blocks_per_sm: int
+
+    def check(self, sm_count: int) -> None:
+        if self.blocks > self.blocks_per_sm * sm_count:
+            raise PlanError(
+                f"launch {self.source!r} is cooperative, so its {self.blocks:,} blocks must be resident at "
+                f"once, and only {self.blocks_per_sm * sm_count:,} can be: {self.blocks_per_sm} on each of "
+                f"{sm_count} SMs. If it never waits for the whole grid, launch it with cooperative=False"
+            )
 
 
 @dataclass(frozen=True)

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import hashlib
 import os
-import stat
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
 from construct import ConstructError
 
-from wholeprog.errors import PlanError
-from wholeprog.files import replacing
+from wholeprog.errors import Error, FileError, PlanError
+from wholeprog.files import replacing, user_path
 from wholeprog.image.consistency import check_consistent
 from wholeprog.image.description import Description, check_size
+from wholeprog.image.wplan_extensions import extension_fields, with_extensions
 from wholeprog.image.wplan_fields import description_fields, description_from
-from wholeprog.image.wplan_layout import DESCRIPTION, MAGIC, PREAMBLE, SIZES, VERSION
+from wholeprog.image.wplan_layout import DESCRIPTIONS, MAGIC, PREAMBLE, SIZES, VERSION
 
 _HEADER_BYTES: int = PREAMBLE.sizeof() + SIZES.sizeof()
+_READ_BYTES = 1 << 16
 _SYMBOL_BYTES = 256 << 20  # what a description may hold beyond its literals, which the size limit bounds
 
 
@@ -28,12 +29,17 @@ def write_wplan(description: Description, path: str | os.PathLike[str]) -> None:
         with replacing(_path(path), durable=True) as file:
             file.writelines(parts)
     except OSError as error:
-        raise PlanError(f"cannot write {path}: {error.strerror or error}") from error
+        raise FileError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def wplan_parts(description: Description) -> list[bytes | memoryview]:
     """The file, in pieces, so that buffers' contents are not copied."""
-    unpacked = DESCRIPTION.build(description_fields(description))
+    try:
+        check_consistent(description)
+    except ValueError as error:
+        raise Error(f"internal error: the image is not saved, since it would not load: {error}") from error
+    fields = {**description_fields(description), "extensions": extension_fields(description)}
+    unpacked = DESCRIPTIONS[VERSION].build(fields)
     packed = zlib.compress(unpacked)
     contents = [storage.contents for storage in description.storages]
     sizes = SIZES.build(
@@ -54,39 +60,38 @@ def digest(version: int, parts: Iterable[bytes | memoryview]) -> bytes:
 def read_wplan(path: str | os.PathLike[str], size_limit: int) -> Description:
     try:
         with open(_path(path), "rb") as file:
-            data = file.read(len(MAGIC))
-            if data == MAGIC and stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                file.seek(0)  # in one piece, since it may hold gigabytes
-                data = file.read()
-            elif data == MAGIC:
-                data += file.read()
+            # It may hold gigabytes, so it is read into one growing buffer, which its storages then share.
+            data = bytearray(file.read(len(MAGIC)))
+            while data.startswith(MAGIC) and (piece := file.read(_READ_BYTES)):
+                data += piece
     except OSError as error:
-        raise PlanError(f"cannot read {path}: {error.strerror or error}") from error
+        raise FileError(f"cannot read {path}: {error.strerror or error}") from error
     try:
         return parse_wplan(data, size_limit)
     except PlanError as error:
-        raise PlanError(f"{path}: {error}") from error
+        raise FileError(f"{path}: {error}") from error
 
 
-def parse_wplan(data: bytes, size_limit: int) -> Description:
-    if not data or not MAGIC.startswith(data[: len(MAGIC)]):
-        raise PlanError(f"it is not a .wplan file: it starts with {data[:8]!r}" if data else "it is empty")
+def parse_wplan(data: bytes | bytearray, size_limit: int) -> Description:
+    start = bytes(data[: len(MAGIC)])
+    if not start or not MAGIC.startswith(start):
+        raise FileError(f"it is not a .wplan file: it starts with {start!r}" if start else "it is empty")
     if len(data) < _HEADER_BYTES:
-        raise PlanError(
+        raise FileError(
             f"it is truncated: it has {len(data)} bytes, and the header alone has {_HEADER_BYTES}"
         )
-    preamble, whole = PREAMBLE.parse(data), memoryview(data)
-    if preamble.version != VERSION:
-        raise PlanError(
-            f"it is version {preamble.version} of the format, and this wholeprog reads version {VERSION}; "
-            "it comes from a newer release, or is damaged"
+    preamble, whole = PREAMBLE.parse(data[:_HEADER_BYTES]), memoryview(data).toreadonly()
+    if preamble.version not in DESCRIPTIONS:
+        raise FileError(
+            f"it is version {preamble.version} of the format, and this wholeprog reads up to version "
+            f"{VERSION}; it comes from a newer release, or is damaged"
         )
     sizes = SIZES.parse(whole[PREAMBLE.sizeof() : _HEADER_BYTES])
     if (stated := _HEADER_BYTES + sizes.packed + sizes.contents) != len(data):
         cause = "truncated" if len(data) < stated else "damaged"
-        raise PlanError(f"it is {cause}: it has {len(data):,} bytes, and its header states {stated:,}")
-    if digest(VERSION, [whole[PREAMBLE.sizeof() :]]) != preamble.digest:
-        raise PlanError("it is damaged: its checksum does not match")
+        raise FileError(f"it is {cause}: it has {len(data):,} bytes, and its header states {stated:,}")
+    if digest(preamble.version, [whole[PREAMBLE.sizeof() :]]) != preamble.digest:
+        raise FileError("it is damaged: its checksum does not match")
     check_size((sizes.unpacked - _SYMBOL_BYTES) // 2, size_limit)
 
     packed, contents = whole[_HEADER_BYTES:][: sizes.packed], whole[_HEADER_BYTES + sizes.packed :]
@@ -96,11 +101,12 @@ def parse_wplan(data: bytes, size_limit: int) -> Description:
             raise ValueError(
                 f"its description does not have the {sizes.unpacked:,} bytes that its header states"
             )
-        description = description_from(DESCRIPTION.parse(unpacked), contents)
+        fields = DESCRIPTIONS[preamble.version].parse(unpacked)
+        description = with_extensions(description_from(fields, contents), fields.get("extensions", ()))
         check_size(description.table_bytes, size_limit)
         check_consistent(description)
     except (ConstructError, zlib.error, ValueError, OverflowError, RecursionError) as error:
-        raise PlanError(
+        raise FileError(
             f"it is malformed: {str(error).splitlines()[-1] if str(error) else 'bad field'}"
         ) from error
     return description
@@ -108,7 +114,7 @@ def parse_wplan(data: bytes, size_limit: int) -> Description:
 
 def _path(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise PlanError(f"expected the path of a .wplan file, not {type(path).__name__}")
+        raise FileError(f"expected the path of a .wplan file, not {type(path).__name__}")
     if "\0" in str(path):
-        raise PlanError(f"the path {str(path)!r} holds a NUL character")
-    return Path(path)
+        raise FileError(f"the path {str(path)!r} holds a NUL character")
+    return user_path(path)

@@ -74,11 +74,15 @@ class Placed:
 
     def storages(self) -> tuple[Storage, ...]:
         code = self.geometry.code
-        buffers = (_storage(each, self.buffer_addresses[each.name]) for each in self.geometry.plan.buffers)
+        plan = self.geometry.plan
+        buffers = (
+            _storage(each, self.buffer_addresses[each.name], each.name in plan.layout.buffers)
+            for each in plan.buffers
+        )
         return (*buffers, *(code.storage(section, self.anchors) for section in code.sections))
 
 
-def _storage(buffer: BufferDeclaration, address: int) -> Storage:
+def _storage(buffer: BufferDeclaration, address: int, pinned: bool) -> Storage:
     role = Role.INPUT if buffer.required else Role.SCRATCH if buffer.scratch else Role.BUFFER
     contents = b"" if buffer.contents is None else byte_view(buffer.contents)
-    return Storage(buffer.name, role, address, buffer.dtype, buffer.shape, contents)
+    return Storage(buffer.name, role, address, buffer.dtype, buffer.shape, contents, pinned=pinned)
