@@ -9,9 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from wholeprog.compiler import host_code, signatures
-from wholeprog.compiler.nvrtc import Compiled, assemble_ptx, compile_cuda
+from wholeprog.compiler.nvrtc import assemble_ptx, compile_cuda
 from wholeprog.compiler.options import Options
-from wholeprog.compiler.sources import Sources, decode, gather
+from wholeprog.compiler.results import Compiled
+from wholeprog.compiler.sources import Sources, decode, gather, without_comments
 from wholeprog.compiler.standard_headers import IMPLICIT_NAMES
 from wholeprog.encoding.targets import SM86, SM121, TARGETS, Target
 from wholeprog.errors import PlanError
@@ -63,7 +64,7 @@ def _built(compiled: Compiled, target: Target) -> bytes:
     if not compiled.succeeded:
         log = compiled.log[:_LONGEST_LOG] + "\n..." * (len(compiled.log) > _LONGEST_LOG)
         raise PlanError(f"compiling for {target} failed:\n{log}")
-    return compiled.cubin
+    return compiled.output
 
 
 class CubinBuilder(Builder):
@@ -83,7 +84,7 @@ class CubinBuilder(Builder):
 
 class PtxBuilder(Builder):
     def __init__(self, name: str, text: str, options: Options, stack: int | None) -> None:
-        code = signatures.without_comments(text).lstrip()
+        code = without_comments(text).lstrip()
         if not (declared := _PTX_TARGET.search(code)):
             raise PlanError("it is not PTX: it has no .target directive that names an SM")
         if not code.startswith(".version"):
@@ -154,9 +155,6 @@ class CudaBuilder(Builder):
         self._sources = gather(name, text, folder, options.include_folders, options.preincludes)
         self._options = options
         self._expressions = expressions
-        # Only an #include through a macro makes the compiler itself look in these folders.
-        searched = [] if self._sources.complete else [folder, *options.include_folders]
-        self._searched = [f"-I{each}" for each in searched]
         self._compiled: dict[str, tuple[Compiled, Sources, list[str]]] = {}
         self._types: dict[str, tuple[str, ...] | None] = {}
         # A mistake fails on every target, and should not be compiled for them all.
@@ -176,7 +174,7 @@ class CudaBuilder(Builder):
         return self._compiled[target.name]
 
     def _attempts(self, target: Target) -> tuple[Compiled, Sources, list[str]]:
-        options = [self._options.architecture(target), *self._options.passed, *self._searched]
+        options = [self._options.architecture(target), *self._options.passed]
         sources, has_host_code = self._sources, False
         gone: list[host_code.SetAside] = []
         while not (compiled := compile_cuda(sources, options, self._expressions)).succeeded:

@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import json
 import os
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from wholeprog.cache import cache_key, cached
+from wholeprog.compiler.results import Compiled, compiler_versions, through_cache
 from wholeprog.compiler.sources import Sources
 from wholeprog.compiler.standard_headers import STANDARD_HEADERS
-from wholeprog.errors import PlanError
+from wholeprog.errors import CompileError
 
-_CACHE_KIND = "cubins-2"
-_WHEELS = (
-    "nvidia_cuda_nvrtc",
-    "nvidia_nvjitlink",
-    "nvidia_cuda_runtime",
-    "nvidia_cuda_crt",
-    "nvidia_cuda_cccl",
-)
+_TRACE_OPTION = "-fdevice-time-trace"
 # NVRTC 13.5 keeps some options for the rest of the process. After -G it miscompiles `__grid_constant__`, and
 # after --restrict it takes every pointer as restricted. These leave no trace; others get a process apart.
 _TRACELESS = re.compile(
@@ -35,62 +28,31 @@ _TRACELESS = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Compiled:
-    """A compiler's answer. Failures are cached too: source for one target fails on the others at each load.
-
-    Attributes:
-        symbols: for each name expression, the symbol that it stands for.
-    """
-
-    succeeded: bool
-    log: str
-    cubin: bytes = b""
-    symbols: dict[str, str] = field(default_factory=dict)
-
-    def packed(self) -> bytes:
-        return json.dumps([self.succeeded, self.log, self.symbols]).encode() + b"\n" + self.cubin
-
-    @staticmethod
-    def unpacked(data: bytes) -> Compiled:
-        heading, _, cubin = data.partition(b"\n")
-        succeeded, log, symbols = json.loads(heading)
-        return Compiled(succeeded, log, cubin, symbols)
-
-
 def compile_cuda(sources: Sources, options: Sequence[str], expressions: Sequence[str]) -> Compiled:
     headers = STANDARD_HEADERS | sources.headers
+    searched = list(map(str, sources.folders))
+    inputs = (
+        sources.name,
+        sources.text,
+        headers,
+        [*options, *(f"-I{each}" for each in searched)],
+        expressions,
+    )
 
     def run() -> Compiled:
         nvrtc = _run_nvrtc if all(map(_TRACELESS.fullmatch, options)) else _run_nvrtc_apart
-        return nvrtc(sources.name, sources.text, headers, options, expressions)
+        compiled = nvrtc(*inputs)
+        if compiled.read is None:
+            # NVRTC does not say what it read when it stops at an error, but literal includes are in the key.
+            return compiled if searched else replace(compiled, read=[])
+        return replace(compiled, read=[*compiled.read, *searched])
 
-    if not sources.complete:
-        return run()
-    return _through_cache(run, ["nvrtc", sources.name, sources.text, headers, options, expressions])
+    return through_cache(run, ["nvrtc", compiler_versions(), *inputs])
 
 
 def assemble_ptx(name: str, text: str, options: Sequence[str]) -> Compiled:
-    return _through_cache(lambda: _run_nvjitlink(name, text, options), ["nvjitlink", name, text, options])
-
-
-def _through_cache(run: Callable[[], Compiled], inputs: list[object]) -> Compiled:
-    key = cache_key(json.dumps(inputs), *compiler_versions())
-    return Compiled.unpacked(cached(_CACHE_KIND, key, lambda: run().packed()))
-
-
-def _wheel_folders() -> list[Path]:
-    spec = importlib.util.find_spec("nvidia")
-    return [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
-
-
-@cache
-def compiler_versions() -> tuple[str, ...]:
-    """The wheels of the compilers and their headers. Listing them is far quicker than importlib.metadata."""
-    installed = (
-        path.stem for folder in _wheel_folders() for path in folder.parent.glob("nvidia_*.dist-info")
-    )
-    return tuple(sorted(name for name in installed if name.partition("-")[0] in _WHEELS))
+    inputs = ["nvjitlink", compiler_versions(), name, text, options]
+    return through_cache(lambda: replace(_run_nvjitlink(name, text, options), read=[]), inputs)
 
 
 def _bindings(name: str, version_function: str) -> Any:
@@ -98,7 +60,7 @@ def _bindings(name: str, version_function: str) -> Any:
         bindings = importlib.import_module(f"cuda.bindings.{name}")
         getattr(bindings, version_function)()  # loads the library
     except (ImportError, OSError, RuntimeError) as error:
-        raise PlanError(f"compiling needs NVIDIA's {name}, which does not load: {error}") from error
+        raise CompileError(f"compiling needs NVIDIA's {name}, which does not load: {error}") from error
     return bindings
 
 
@@ -118,7 +80,7 @@ def _run_nvrtc(
 
     def checked(returned: tuple[Any, ...]) -> Any:
         if returned[0] != results.NVRTC_SUCCESS:
-            raise PlanError(f"NVRTC failed on {name} with {returned[0].name}")
+            raise CompileError(f"NVRTC failed on {name} with {returned[0].name}")
         return returned[-1]
 
     def fetch(size_of: Callable[..., Any], copy: Callable[..., Any]) -> bytes:
@@ -127,26 +89,44 @@ def _run_nvrtc(
             checked(copy(program, buffer))
         return bytes(buffer)
 
-    includes = [f"-I{folder}/cu13/include{below}" for folder in _wheel_folders() for below in ("", "/cccl")]
-    arguments = _encoded([*options, *includes])
     bodies, names = _encoded(list(headers.values())), _encoded(list(headers))
     program = checked(nvrtc.nvrtcCreateProgram(*_encoded([text, name]), len(headers), bodies, names))
     try:
         encoded = dict(zip(expressions, _encoded(expressions), strict=True))
         for expression in encoded.values():
             checked(nvrtc.nvrtcAddNameExpression(program, expression))
-        returned = nvrtc.nvrtcCompileProgram(program, len(arguments), arguments)
+        with tempfile.TemporaryDirectory() as folder:
+            trace = Path(folder, "trace.json")
+            traced = (
+                [] if any(_TRACE_OPTION in each for each in options) else [f"-{_TRACE_OPTION}={folder}/trace"]
+            )
+            arguments = _encoded([*options, *_include_options(), *traced])
+            returned = nvrtc.nvrtcCompileProgram(program, len(arguments), arguments)
+            read = [each for each in _headers_in(trace) if each not in headers] if trace.exists() else None
         log = _log_text(fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
         if returned[0] in (results.NVRTC_ERROR_COMPILATION, results.NVRTC_ERROR_INVALID_OPTION):
-            return Compiled(False, log)
+            return Compiled(False, log, read=read)
         checked(returned)
         symbols = {
             expression: checked(nvrtc.nvrtcGetLoweredName(program, spelled)).decode()
             for expression, spelled in encoded.items()
         }
-        return Compiled(True, log, fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), symbols)
+        return Compiled(True, log, fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), symbols, read)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _include_options() -> list[str]:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    return [f"-I{folder}" for folder in map(find_nvidia_header_directory, ("cudart", "cccl")) if folder]
+
+
+def _headers_in(trace: Path) -> list[str]:
+    """NVRTC has no option that lists the headers that it read, but its time trace names each."""
+    events = json.loads(trace.read_text(errors="surrogateescape"), strict=False)["traceEvents"]
+    headers = (event["args"]["detail"] for event in events if event.get("name") == "Processing Header File")
+    return [each for each in dict.fromkeys(headers) if not each.startswith("__nv_")]
 
 
 def _run_nvrtc_apart(name: str, *others: object) -> Compiled:
@@ -159,7 +139,7 @@ def _run_nvrtc_apart(name: str, *others: object) -> Compiled:
     )
     if done.returncode:
         cause = _log_text(done.stderr).rpartition("\n")[2] or f"status {done.returncode}"
-        raise PlanError(f"NVRTC failed on {name}: {cause}")
+        raise CompileError(f"NVRTC failed on {name}: {cause}")
     return Compiled.unpacked(done.stdout)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from wholeprog.encoding.targets import TARGETS, Target
 from wholeprog.errors import PlanError
+from wholeprog.files import user_path
 
 # The options whose value may stand in the next word, each under its short name.
 _WITH_VALUE = {
@@ -20,6 +21,10 @@ _WITH_VALUE = {
     "--include-path": "-I",
     "-include": "-include",
     "--pre-include": "-include",
+    "-D": "-D",
+    "--define-macro": "-D",
+    "-U": "-U",
+    "--undefine-macro": "-U",
     "-Xptxas": "-Xptxas",
     "--ptxas-options": "-Xptxas",
 }
@@ -90,8 +95,10 @@ def _add(options: Options, name: str, value: str) -> None:
             raise PlanError(f"the option -arch={value} names no architecture, as sm_86 or sm_121a would")
         options.suffixes[int(architecture[1])] = architecture[2]
     elif name == "-I":
-        options.include_folders.append(Path(value).absolute())
+        options.include_folders.append(user_path(value).absolute())
     elif name == "-include":
-        options.preincludes.append(value)
+        options.preincludes.append(str(user_path(value)))
+    elif name in ("-D", "-U"):
+        options.passed.append(name + value)
     else:
         options.passed += [f"{name}={each}" for each in value.split(",")]

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from wholeprog.compiler.nvrtc import Compiled
+from wholeprog.compiler.results import Compiled
+from wholeprog.compiler.sources import without_comments
 from wholeprog.regions.cubin.mangling import signature_of, split_call, split_list
 from wholeprog.regions.kernel import Parameter
 
@@ -30,7 +31,6 @@ template <class _Tp> __global__ void __probe() {}
 """
 _ANY_NAMESPACE = "__wholeprog_any"
 
-_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
 _KERNEL_HEADING = re.compile(r"\b__global__\b([^;{}#]*)\{")
 _DECLARATOR = re.compile(r"(.*[\s*&>])([A-Za-z_]\w*)\s*(?:\[[^\]]*\]\s*)*", re.DOTALL)
 _QUALIFIERS = {
@@ -48,10 +48,6 @@ _TYPE_WORDS = {"bool", "char", "short", "int", "long", "float", "double", "signe
 _PTX_ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)")
 _PTX_NUMBER = re.compile(r"\.([fsu])(8|16|32|64)\b")
 _PTX_KINDS = {"f": "float", "s": "int", "u": "uint"}
-
-
-def without_comments(text: str) -> str:
-    return _COMMENT_OR_STRING.sub(" ", text)
 
 
 def ask_for_types(

@@ -2,70 +2,57 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from wholeprog.errors import PlanError
+from wholeprog.errors import FileError
+from wholeprog.files import user_path
 
-# The mark of UTF-32 starts with that of UTF-16, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_SAMPLE_BYTES = 512
+# Other 8-bit encodings pass as Windows' Latin-1, which garbles only their comments.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# Joining files leaves their byte-order marks at the starts of lines. The second is one read as Latin-1.
+_BYTE_ORDER_MARKS = re.compile("(?m)^(\ufeff|\xef\xbb\xbf)+")
 
 _INCLUDE = re.compile(
-    r"""(?mx) ( ^ (?:[ \t] | /\*.*?\*/)* \# [ \t]* include [ \t]* | \b__has_include [ \t]* \( [ \t]* )
+    r"""(?mx) ( (?: ^ | \*/ ) [ \t]* \# [ \t]* include [ \t]* | \b__has_include [ \t]* \( [ \t]* )
               (?: "([^"\n]+)" | <([^>\n]+)> )"""
 )
-_ANY_INCLUDE = re.compile(r"(?m)^[ \t]*#[ \t]*(include|embed)")
+_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
+_ANY_INCLUDE = re.compile(r"(?:#|%:)\s*(?:include|embed|import)|\b__has_include\w*\s*\(")
 
 
 def read_file(path: Path) -> bytes:
     try:
+        path = user_path(path)
         if path.is_char_device():
-            raise PlanError(f"cannot read {str(path)!r}: it is a device, not a file")
+            raise FileError(f"cannot read {str(path)!r}: it is a device, not a file")
         return path.read_bytes()
     except (OSError, ValueError) as error:
-        raise PlanError(f"cannot read {str(path)[:200]!r}: {getattr(error, 'strerror', error)}") from error
+        raise FileError(f"cannot read {str(path)[:200]!r}: {getattr(error, 'strerror', error)}") from error
 
 
 def decode(data: bytes, name: str) -> str:
     """A file's text, from UTF-8, UTF-16 or UTF-32, or else from Windows' Latin-1."""
-    encoding = _encoding(data)
-    try:
-        return clean(data.decode(encoding), name)
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8":
-            raise PlanError(f"{name} is not valid {encoding.upper()} text at byte {error.start:,}") from error
-        return clean(data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace"), name)
+    import chardet
 
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Code is mostly ASCII, so UTF-16 with no mark has a zero in most of its even or its odd bytes.
-    sample = data[:_SAMPLE_BYTES]
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if abs(even - odd) > len(sample) // 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+    encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+    return clean(data.decode(encoding or "utf-8", errors="replace"), name)
 
 
 def clean(text: str, name: str) -> str:
     """Text with plain line ends, and without what editors and C strings put at its ends."""
     text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\0\x1a")
     if "\0" in text:
-        raise PlanError(f"{name} is not text, a cubin or a fatbin: it holds a zero byte")
-    # Joining files leaves their byte-order marks at the starts of lines.
-    return text.replace("\n\ufeff", "\n").lstrip("\ufeff")
+        raise FileError(f"{name} is not text, a cubin or a fatbin: it holds a zero byte")
+    return _BYTE_ORDER_MARKS.sub("", text)
+
+
+def without_comments(text: str) -> str:
+    """C++ or PTX with a space for each comment and string."""
+    return _COMMENT_OR_STRING.sub(" ", text)
 
 
 @dataclass(frozen=True)
@@ -75,17 +62,36 @@ class Sources:
     Attributes:
         headers: by absolute path. Each #include of one has been rewritten to that path, so that the compiler
             takes it from here and not from a file that it may be unable to decode.
-        complete: False where an #include names its file through a macro, which only the compiler can follow.
+        folders: where the compiler has to look for itself. There are none unless an #include is one that only
+            it can follow, such as one that names its file through a macro.
     """
 
     name: str
     text: str
     headers: dict[str, str]
-    complete: bool
+    folders: tuple[Path, ...] = ()
 
     @property
     def texts(self) -> list[str]:
         return [self.text, *self.headers.values()]
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The headers and the source itself."""
+        return {**self.headers, self.name: self.text}
+
+    def renamed(self, names: Mapping[str, str]) -> dict[str, str]:
+        """`files`, with each #include of a header changed to that header's new name."""
+
+        def replacement(include: re.Match[str]) -> str:
+            return f'{include[1]}"{names[include[2]]}"' if include[2] in self.headers else include[0]
+
+        return {name: _INCLUDE.sub(replacement, text) for name, text in self.files.items()}
+
+    def outside_headers(self) -> set[str]:
+        """What is included by a literal name, and is not one of the user's files."""
+        found = (include[2] or include[3] for text in self.texts for include in _INCLUDE.finditer(text))
+        return set(found) - self.headers.keys()
 
 
 def gather(name: str, text: str, folder: Path, search: Sequence[Path], preincludes: Sequence[str]) -> Sources:
@@ -112,8 +118,9 @@ def gather(name: str, text: str, folder: Path, search: Sequence[Path], preinclud
         path = found.pop()
         if printable(path) not in headers:
             headers[printable(path)] = redirect(decode(read_file(path), printable(path)), path.parent)
-    complete = all(_includes_are_literal(each) for each in (text, *headers.values()))
-    return Sources(name, text, headers, complete)
+    if all(map(_includes_are_literal, (text, *headers.values()))):
+        return Sources(name, text, headers)
+    return Sources(name, text, headers, (folder, *search))
 
 
 def _locate(spelled: str, folders: Sequence[Path]) -> Path | None:
@@ -125,7 +132,8 @@ def _locate(spelled: str, folders: Sequence[Path]) -> Path | None:
 
 
 def _includes_are_literal(text: str) -> bool:
-    return all(_INCLUDE.match(text, directive.start()) for directive in _ANY_INCLUDE.finditer(text))
+    others = _INCLUDE.sub(lambda include: "*/" * include[0].startswith("*/"), text)
+    return not _ANY_INCLUDE.search(without_comments(others.replace("\\\n", "")))
 
 
 def printable(path: Path) -> str:

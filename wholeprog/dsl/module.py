@@ -27,6 +27,7 @@ from wholeprog.compiler.sources import clean, decode, printable, read_file
 from wholeprog.dsl.schedule import Form, Schedule, launch
 from wholeprog.encoding.targets import MAX_STACK_BYTES, SM86, Target, find_target, round_up
 from wholeprog.errors import PlanError
+from wholeprog.files import user_path
 from wholeprog.regions.cubin.elf import ELF_MAGIC
 from wholeprog.regions.cubin.fatbin import FATBIN_MAGIC
 from wholeprog.regions.cubin.mangling import demangle, plain_name, signature_of
@@ -317,7 +318,7 @@ def load(
     elif isinstance(source, str) and re.search(r"\n|__global__ ", source):
         raise PlanError("wp.load takes a path, and this looks like source text: use wp.compile")
     elif isinstance(source, str | os.PathLike):
-        path = Path(os.fsdecode(source))
+        path = user_path(source)
         name, data = printable(path), read_file(path)
     else:
         raise PlanError(f"wp.load takes a path, a cubin's bytes or programs, not {type(source).__name__}")
