@@ -20,6 +20,7 @@ class Parameter:
         pointer: None where nothing says.
         vector: for one of CUDA's vectors or a complex number, or a pointer to one, an array dtype such as
             `("float32", 2)`. `dtype` is then None.
+        const: it is a pointer to const.
     """
 
     offset: int
@@ -28,6 +29,7 @@ class Parameter:
     dtype: np.dtype[Any] | None = None
     pointer: bool | None = None
     vector: np.dtype[Any] | None = None
+    const: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,11 +77,16 @@ class Section:
 
 @dataclass(frozen=True)
 class SourceLine:
-    """The instructions from `offset` up to the next entry's come from this line."""
+    """The instructions from `offset` up to the next entry's come from this line.
+
+    Attributes:
+        inlined_at: the file and line of each call that the line's function is inlined into, innermost first.
+    """
 
     offset: int
     file: str
     line: int
+    inlined_at: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

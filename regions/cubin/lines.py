@@ -21,6 +21,7 @@ _EXTENDED, _COPY, _ADVANCE_PC, _ADVANCE_LINE, _SET_FILE, _CONST_ADD_PC, _FIXED_A
 )
 _END_SEQUENCE, _SET_ADDRESS, _INLINED_CALL = 1, 2, 0x90
 _LONGEST_NUMBER_BITS = 70
+_MOST_CALLERS = 32
 _ESCAPED_BYTE = re.compile(rb"\\([23][0-7][0-7])")  # how the compiler spells what is not ASCII in a path
 
 # A fault inside an inlined atomicAdd or cub::BlockLoad belongs to the line that called it.
@@ -30,6 +31,7 @@ _NVIDIAS_HEADER = re.compile(r"/(cuda(-[\d.]+)?|nvidia|targets)/(.*/)?include/|_
 class Line(NamedTuple):
     file: str
     number: int
+    inlined_at: tuple[tuple[str, int], ...] = ()
 
 
 def read_lines(elf: Elf) -> dict[int, dict[int, Line]]:
@@ -154,9 +156,10 @@ class _Program:
         cursor.at = end
 
     def _add_row(self) -> None:
-        if self.is_nvidias[self.file] and 0 < self.caller <= len(self.rows):
-            line = self.rows[self.caller - 1]
-        else:
-            line = Line(self.files[self.file], self.line)
+        line = Line(self.files[self.file], self.line)
+        if 0 < self.caller <= len(self.rows):
+            call = self.rows[self.caller - 1]
+            callers = ((call.file, call.number), *call.inlined_at[-_MOST_CALLERS:])
+            line = call if self.is_nvidias[self.file] else line._replace(inlined_at=callers)
         self.rows.append(line)
         self.lines[self.section][self.address] = line

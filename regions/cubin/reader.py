@@ -175,7 +175,7 @@ class _Reader:
             unknown = {0: Line(f"<{function.section.name}>", 0)}
             for offset, line in sorted((unknown | self.lines.get(function.section.number, {})).items()):
                 if line != previous and offset < function.size:
-                    yield SourceLine(start + offset, line.file, line.number)
+                    yield SourceLine(start + offset, *line)
                 previous = line
 
     def _shared(self, symbol: ElfSymbol) -> int:

@@ -6,11 +6,10 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
+from wholeprog.dtypes import BY_NAME, DType, checked_dtype
 from wholeprog.encoding.targets import Target
 from wholeprog.errors import PlanError
 from wholeprog.regions.kernel import KernelImage, Parameter, Section
@@ -34,13 +33,6 @@ SECTION_BANKS = {
 _WORD = re.compile(r'(?:(\w+)\s*=\s*)?("(?:[^"\\]|\\.)*"|[^\s,"=]+)|[\s,]+')
 _BARE = re.compile(r"[\w.$]+", re.ASCII)
 _OPAQUE = re.compile(r"(bytes|struct)(\d{1,5})")
-_NUMBER_TYPES = (
-    "bool",
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-    "float16",
-    "float32",
-    "float64",
-)
 
 
 def module_sections(kernels: Sequence[Program | KernelImage]) -> tuple[Target, list[Section]]:
@@ -118,21 +110,16 @@ def number(word: str, least: int = 0, most: int = 2**40) -> int:
     return value
 
 
-def read_dtype(word: str) -> np.dtype[Any]:
-    if word in _NUMBER_TYPES:
-        return np.dtype(word)
-    import ml_dtypes
-
-    if word.startswith(("bfloat", "float")) and hasattr(ml_dtypes, word):
-        narrow: np.dtype[Any] = np.dtype(getattr(ml_dtypes, word))
-        return narrow
-    raise PlanError(f"{word!r} is not a type; the types are {', '.join(_NUMBER_TYPES)} and bfloat16")
+def read_dtype(word: str) -> DType:
+    with suppress(PlanError):
+        if (dtype := checked_dtype(word, "a value")).name == word:
+            return dtype
+    raise PlanError(f"{word!r} is not a type; the types are {', '.join(BY_NAME)}")
 
 
-def dtype_text(dtype: np.dtype[Any] | None) -> str | None:
-    """None for a type that the format has no name for."""
-    named = dtype is not None and (dtype.name in _NUMBER_TYPES or dtype.name.startswith(("bfloat", "float")))
-    return dtype.name if dtype is not None and named else None
+def dtype_text(dtype: DType | None) -> str | None:
+    """None for a struct, which the format has no name for."""
+    return None if dtype is None or dtype.names is not None else dtype.name
 
 
 def read_parameter(name: str, type_: str, offset: int) -> Parameter:

@@ -12,9 +12,10 @@ import numpy as np
 from wholeprog.dsl.algebra import Entries, FloatBits, Sum, looked_up
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.expressions import Expression, Requirement, Scalar, TableEntry, as_sum, required_range
+from wholeprog.dtypes import BY_NAME, DType, checked_dtype, integer_range, is_float, is_integer
 from wholeprog.errors import PlanError
 from wholeprog.plan.parameters import PART_SIZES
-from wholeprog.plan.values import DType, checked_dtype, converted, integer_range, is_float, is_integer
+from wholeprog.plan.values import converted
 from wholeprog.regions.kernel import Parameter
 
 POINTER_BYTES = 8
@@ -31,11 +32,16 @@ class Varying(NamedTuple):
 
 @dataclass
 class Extras:
-    """What a launch's arguments hold beside constant bytes. `pointers` is as in `Launch`."""
+    """What a launch's arguments hold beside constant bytes. `pointers` is as in `Launch`.
+
+    Attributes:
+        doubts: about the argument that is being encoded. Each becomes a warning.
+    """
 
     pointers: list[Any] = field(default_factory=list)
     varying: list[Varying] = field(default_factory=list)
     requirements: list[Requirement] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ def encode(value: Any, parameter: Parameter, position: int, extras: Extras, inne
         return bytes(parameter.size)
 
     if value is None or isinstance(value, View):
-        check_pointer(value, parameter, inner)
+        extras.doubts += check_pointer(value, parameter, inner)
         if value is None:
             return bytes(POINTER_BYTES)
         extras.pointers += position, inner, value.buffer
@@ -95,6 +101,10 @@ def encode(value: Any, parameter: Parameter, position: int, extras: Extras, inne
     if isinstance(value, bytes | bytearray | memoryview):
         _check_size(value, memoryview(value).nbytes, parameter)
         return bytes(value)
+    if parameter.vector is not None and not parameter.pointer:
+        if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+            return _field_bytes(value, parameter.vector, position, extras, inner)
+        extras.doubts += _vector_doubts(value, parameter.vector)
     if isinstance(value, Struct):
         _check_size(value.dtype, value.dtype.itemsize, parameter)
         return _struct_bytes(value, position, extras, inner)
@@ -115,28 +125,71 @@ def encode(value: Any, parameter: Parameter, position: int, extras: Extras, inne
 
 
 def describe(parameter: Parameter) -> str:
+    known = str(parameter.dtype) if parameter.dtype is not None else _vector_text(parameter.vector)
     if parameter.pointer:
-        return "a pointer" + (f" to {parameter.dtype}" if parameter.dtype is not None else "")
-    return f"{parameter.size} bytes" if parameter.dtype is None else str(parameter.dtype)
+        return f"a pointer to {known}" if known else "a pointer"
+    return known or f"{parameter.size} bytes"
 
 
-def check_pointer(view: View | None, parameter: Parameter, inner: int = 0) -> None:
+def _vector_text(vector: DType | None) -> str:
+    return "" if vector is None else f"a vector of {vector.shape[0]} {vector.base}"
+
+
+def check_pointer(view: View | None, parameter: Parameter, inner: int = 0) -> list[str]:
+    """Refuse a pointer that cannot be right, and return the doubts about one that probably is not."""
     if parameter.size != POINTER_BYTES or parameter.pointer is False:
         raise PlanError(f"it takes {describe(parameter)}, and was given {view!r}, which is a pointer")
     if view is None:
-        return
+        return []
     if inner % POINTER_BYTES:
         raise PlanError(f"a pointer stands at byte {inner} of a struct; lay the dtype out with align=True")
-    pointee = parameter.dtype if parameter.pointer else None
-    if pointee is not None and _is_other_width(pointee, view.dtype):
-        raise PlanError(
-            f"it takes {describe(parameter)}, and was given {view!r}; "
-            f"if that is meant, pass .view('{pointee}')"
-        )
+    pointee = parameter.dtype if parameter.vector is None else parameter.vector.base
+    if not parameter.pointer or pointee is None or _is_bytes(pointee) or _is_bytes(view.dtype):
+        return []
+    if _reads_as(view.dtype, pointee):
+        return []
+    problem = (
+        f"it takes {describe(parameter)}, and was given {view!r}; if that is meant, pass .view('{pointee}')"
+    )
+    if parameter.vector is None and _is_other_width(pointee, view.dtype):
+        raise PlanError(problem)
+    return [problem]
+
+
+def _is_bytes(dtype: DType) -> bool:
+    """Bytes may stand for anything, and anything for bytes."""
+    return dtype.kind in "iu" and dtype.itemsize == 1
+
+
+def _reads_as(given: DType, wanted: DType) -> bool:
+    """Whether every number in `given` keeps its meaning, or only its sign, when it is read as `wanted`."""
+    if given.names is not None:
+        return all(_reads_as(given[name].base, wanted) for name in given.names)
+    if given.kind == "c" and wanted.kind != "c":
+        given = np.dtype(f"f{given.itemsize // 2}")
+    return given == wanted or (is_integer(given) and is_integer(wanted) and given.itemsize == wanted.itemsize)
+
+
+def _vector_doubts(value: Any, vector: DType) -> list[str]:
+    """About one value that is given for all of a vector's lanes."""
+    if isinstance(value, Struct | Scalar | np.generic | np.ndarray):
+        given = value.dtype
+    elif isinstance(value, Expression):
+        is_entry = isinstance(value, TableEntry)
+        given = value.table.dtype if is_entry else np.dtype(f"i{min(vector.itemsize, 8)}")
+    else:
+        return []
+    # What varies cannot be passed as bytes, so there an unsigned integer stands for the bits.
+    if _reads_as(given, vector.base) or (isinstance(value, Expression) and given.kind == "u"):
+        return []
+    return [
+        f"it takes {_vector_text(vector)}, and was given {given}; pass a tuple with a value for each lane, "
+        "or bytes if the bits are meant"
+    ]
 
 
 def _is_other_width(one: DType, other: DType) -> bool:
-    """As numpy's default float64 and int64 are to `float` and `int`. Bytes may stand for anything."""
+    """As numpy's default float64 and int64 are to `float` and `int`."""
     same_class = (is_float(one) and is_float(other)) or (is_integer(one) and is_integer(other))
     return same_class and one.itemsize != other.itemsize and min(one.itemsize, other.itemsize) > 1
 
@@ -161,14 +214,23 @@ def _python_number(value: complex, parameter: Parameter) -> bytes:
         raise PlanError(
             f"it takes {describe(parameter)}, and was given {value!r}; pass a buffer, or None for null"
         )
-    if parameter.dtype is None:
-        bits = 8 * parameter.size
-        example = f"np.{'int' if isinstance(value, int) else 'float'}{bits}({value!r})"
-        advice = (
-            f"pass a numpy number such as {example}" if bits in (16, 32, 64) else "pass wp.struct or bytes"
-        )
+    if (vector := parameter.vector) is not None:
+        is_complex = vector.shape == (2,) and is_float(vector.base)
+        if is_complex and isinstance(value, complex):
+            return converted([value.real, value.imag], vector.base, "it").tobytes()
+        if vector.shape == (1,):
+            return converted(value, vector.base, "it").tobytes()
         raise PlanError(
-            f"nothing tells the type of its {parameter.size} bytes, so {value!r} is ambiguous; {advice}"
+            f"it takes {describe(parameter)}, and was given {value!r}; "
+            f"pass a tuple of {vector.shape[0]} numbers{', or a complex number' * is_complex}"
+        )
+    if parameter.dtype is None:
+        kind = "int" if isinstance(value, int) else "float" if isinstance(value, float) else "complex"
+        name = f"{kind}{8 * parameter.size}"
+        example = f"a numpy number such as np.{name}({value!r}) if that is its type, or else "
+        raise PlanError(
+            f"nothing tells the type of its {parameter.size} bytes, so {value!r} is ambiguous; "
+            f"pass {example * (name in BY_NAME)}wp.struct or bytes"
         )
     return converted(value, parameter.dtype, "it").tobytes()
 

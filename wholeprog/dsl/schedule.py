@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import struct
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from wholeprog.dsl.algebra import Index, Sum
 from wholeprog.dsl.arguments import (
@@ -18,15 +19,13 @@ from wholeprog.dsl.arguments import (
 )
 from wholeprog.dsl.buffers import Buffer, View
 from wholeprog.dsl.expressions import Expression, Requirement
-from wholeprog.encoding.targets import MAX_BLOCK, MAX_GRID
-from wholeprog.errors import PlanError
+from wholeprog.encoding.targets import MAX_BLOCK, MAX_GRID, Target
+from wholeprog.errors import PlanError, PlanWarning
 from wholeprog.plan.templates import checked_extents
 from wholeprog.plan.trees import checked_nesting, checked_parts
 from wholeprog.plan.values import DType
+from wholeprog.regions.kernel import KernelImage, Parameter
 from wholeprog.validation import checked_identity, checked_integer
-
-if TYPE_CHECKING:
-    from wholeprog.dsl.module import Kernel
 
 _MAX_GRID_X = MAX_GRID[0]
 
@@ -48,10 +47,22 @@ class Schedule:
         return f"<schedule of {self.launch_count} launches>"
 
 
+class Launchable(Protocol):
+    """What a launch needs of a `wp.Kernel`. `_forms` is where launches keep what they have checked."""
+
+    name: str
+    _forms: dict[object, Form]
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]: ...
+
+    def image(self, target: str | Target) -> KernelImage: ...
+
+
 class Form:
     """A kernel with one block and shared size. Its launches share a region, and the work of checking."""
 
-    def __init__(self, kernel: Kernel, block: Any, shared: Any) -> None:
+    def __init__(self, kernel: Launchable, block: Any, shared: Any) -> None:
         self.kernel = kernel
         self.block = checked_extents(block, MAX_BLOCK, f"the block of {kernel.name}")
         self.shared = checked_integer(shared, f"the dynamic shared size of {kernel.name}", 0)
@@ -59,12 +70,18 @@ class Form:
         self.packers = [quick_packers(parameter) for parameter in self.parameters]
         self.pointees: list[DType | None] = [None] * len(self.parameters)  # the last dtype that each accepted
 
+    def argument_name(self, position: int) -> str:
+        name = self.parameters[position].name
+        return f"argument {position}{f' ({name})' if name else ''} of {self.kernel.name}"
+
 
 class Launch(Schedule):
-    """Attributes:
-    values: each argument's constant bytes; a pointer's are its offset in its buffer.
-    pointers: the argument, the offset in it, and the buffer of each pointer, all in one flat tuple. The
-        fewer objects a launch holds, the less the garbage collector has to scan.
+    """One launch of a kernel, with its arguments checked and packed.
+
+    Attributes:
+        values: each argument's constant bytes; a pointer's are its offset in its buffer.
+        pointers: the argument, the offset in it, and the buffer of each pointer, all in one flat tuple. The
+            fewer objects a launch holds, the less the garbage collector has to scan.
     """
 
     __slots__ = ("form", "grid", "name", "pointers", "requirements", "values", "varying")
@@ -84,7 +101,7 @@ class Launch(Schedule):
 
 
 def launch(
-    kernel: Kernel, args: Sequence[Any], grid: Any, block: Any, shared: Any, name: str | None
+    kernel: Launchable, args: Sequence[Any], grid: Any, block: Any, shared: Any, name: str | None
 ) -> Launch:
     """Plans hold thousands of these, so usual arguments take a short path. The rest go to `encode`."""
     made = Launch()
@@ -115,22 +132,29 @@ def launch(
                     pass
             elif isinstance(value, View) and type(value.start) is int and not value.requirements:
                 if value.dtype is not form.pointees[position]:
-                    check_pointer(value, form.parameters[position])
-                    form.pointees[position] = value.dtype
+                    doubts = check_pointer(value, form.parameters[position])
+                    form.pointees[position] = None if doubts else value.dtype
+                    _warn(doubts, form, position)
                 values.append(value.start.to_bytes(POINTER_BYTES, "little"))
                 pointers += position, 0, value.buffer
                 continue
             extras = extras or Extras(pointers)
             values.append(encode(value, form.parameters[position], position, extras))
+            _warn(extras.doubts, form, position)
         except PlanError as error:
-            label = f" ({label})" if (label := form.parameters[position].name) else ""
-            raise PlanError(f"argument {position}{label} of {kernel.name}: {error}") from None
+            raise PlanError(f"{form.argument_name(position)}: {error}") from None
     made.values, made.pointers = tuple(values), tuple(pointers)
     made.varying, made.requirements = (extras.varying, extras.requirements) if extras else ((), ())
     return made
 
 
-def _form(kernel: Kernel, block: Any, shared: Any) -> Form:
+def _warn(doubts: list[str], form: Form, position: int) -> None:
+    """Turn doubts into warnings at the user's call of `kernel.launch`."""
+    while doubts:
+        warnings.warn(f"{form.argument_name(position)}: {doubts.pop(0)}", PlanWarning, stacklevel=4)
+
+
+def _form(kernel: Launchable, block: Any, shared: Any) -> Form:
     # 256.0 and True equal integers as keys, so anything but plain integers is checked first.
     if type(block) is not int or type(shared) is not int:
         block = checked_extents(block, MAX_BLOCK, f"the block of {kernel.name}")

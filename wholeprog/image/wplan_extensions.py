@@ -52,6 +52,35 @@ def _storage_flag(name: str) -> Extension:
     )
 
 
+def _inlined_call_fields(description: Description) -> list[dict[str, Any]]:
+    return [
+        {
+            "kernel": kernel,
+            "entry": entry,
+            "calls": [{"file": file, "line": at} for file, at in line.inlined_at],
+        }
+        for kernel, symbol in enumerate(description.kernels)
+        for entry, line in enumerate(symbol.lines)
+        if line.inlined_at
+    ]
+
+
+def _with_inlined_calls(description: Description, stored: Any) -> Description:
+    chains = {(each.kernel, each.entry): tuple((c.file, c.line) for c in each.calls) for each in stored}
+    kernels = tuple(
+        replace(
+            symbol,
+            lines=tuple(
+                replace(line, inlined_at=chains.get((kernel, entry), ()))
+                for entry, line in enumerate(symbol.lines)
+            ),
+        )
+        for kernel, symbol in enumerate(description.kernels)
+    )
+    return replace(description, kernels=kernels)
+
+
+_CALLS = list_of(Struct("file" / TEXT, "line" / VarInt))
 EXTENSIONS = {
     "fills": Extension(
         list_of(Struct("storage" / VarInt, "element" / BLOB)),
@@ -64,6 +93,11 @@ EXTENSIONS = {
     ),
     "pinned": _storage_flag("pinned"),
     "host reads": _storage_flag("host_reads"),
+    "inlined calls": Extension(
+        list_of(Struct("kernel" / VarInt, "entry" / VarInt, "calls" / _CALLS)),
+        _inlined_call_fields,
+        _with_inlined_calls,
+    ),
     "residency": Extension(
         Struct("source" / TEXT, "blocks" / VarInt, "blocks_per_sm" / VarInt),
         lambda description: description.residency and description.residency._asdict(),

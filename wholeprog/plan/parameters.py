@@ -75,6 +75,7 @@ def u32_patch(offset: int, value: int) -> Patch:
 
 
 def f32_patch(offset: int, value: float) -> Patch:
+    """A number, rounded to float32. An integer is a number too: bits such as 0x3F800000 go in `u32_patch`."""
     return Patch(offset, converted(value, np.dtype(np.float32), "an f32 patch").view(np.uint32).item(), 4)
 
 

@@ -1,53 +1,21 @@
-"""Dtypes, and the one rule by which users' numbers and arrays become device bytes.
+"""The one rule by which users' numbers and arrays become device bytes.
 
 Integers are checked by value, floats are rounded, and a float for an integer is refused.
 """
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from wholeprog.dtypes import DType as DType
+from wholeprog.dtypes import checked_dtype as checked_dtype
+from wholeprog.dtypes import integer_range as integer_range
+from wholeprog.dtypes import is_float as is_float
+from wholeprog.dtypes import is_integer as is_integer
 from wholeprog.errors import PlanError
-
-DType = np.dtype[Any]
-
-
-def checked_dtype(dtype: Any, what: str) -> DType:
-    """A little-endian dtype of plain bytes: numbers, or a struct of them."""
-    if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8", "float6", "float4")):
-        import_module("ml_dtypes")  # teaches numpy those names
-    try:
-        if dtype is None:
-            raise TypeError
-        found: DType = np.dtype(dtype)
-    except (TypeError, ValueError, SyntaxError):
-        raise PlanError(f"the dtype of {what} is {dtype!r}, which numpy does not know") from None
-    if found.names is not None and found.itemsize:
-        for name in found.names:
-            checked_dtype(found[name].base, f"field {name!r} of {what}")
-        return found.newbyteorder("<")
-    if found.kind not in "biuc" and not is_float(found):
-        raise PlanError(f"the dtype of {what} is {found}, which a device cannot hold")
-    return found.newbyteorder("=") if found.byteorder == ">" else found
-
-
-def is_integer(dtype: DType) -> bool:
-    return dtype.kind in "biu"
-
-
-def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or (dtype.type.__module__ == "ml_dtypes" and "float" in dtype.name)
-
-
-def integer_range(dtype: DType) -> tuple[int, int]:
-    if dtype.kind == "b":
-        return 0, 1
-    bits = 8 * dtype.itemsize
-    return (-(1 << bits - 1), (1 << bits - 1) - 1) if dtype.kind == "i" else (0, (1 << bits) - 1)
 
 
 def as_array(value: Any, what: str) -> NDArray[Any]:
