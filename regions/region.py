@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from wholeprog.encoding.targets import (
     INSTRUCTION_BYTES,
@@ -18,12 +18,14 @@ from wholeprog.encoding.targets import (
 )
 from wholeprog.errors import PlanError
 from wholeprog.regions.kernel import KernelImage
+from wholeprog.regions.lowering.refusals import Refusal
 from wholeprog.regions.typed.resources import barrier_count
 from wholeprog.validation import checked_identity, checked_integer
 
 REGION_ALIGNMENT = 256
 
 
+@runtime_checkable
 class Realizable(Protocol):
     """A typed program: SM86 instructions that can be realized for a target."""
 
@@ -70,22 +72,46 @@ class ImageRegion:
 
 @dataclass(frozen=True, eq=False)
 class ProgramRegion:
-    """A typed SM86 program. In an sm_121 plan its lowered form is placed, or the refusal is the error."""
+    """A typed SM86 program. In an sm_121 plan its lowered form is placed, or the refusal is the error.
+
+    Attributes:
+        sm121: takes the place of that lowering. It is SM121 code with its own resource counts, or else the
+            reason that there is none. An sm_86 plan never reads it.
+    """
 
     identity: str
     program: Realizable
     block_x: int
     shared: int = 0
+    sm121: KernelImage | Realizable | Refusal | str | None = None
 
     def __post_init__(self) -> None:
         _check_shape(self)
+        if not isinstance(self.sm121, KernelImage | Realizable | Refusal | str | None):
+            raise PlanError(
+                f"the SM121 code of region {self.identity!r} is a KernelImage, a Program or the reason that "
+                f"there is none, not {type(self.sm121).__name__}"
+            )
 
     @property
     def authored(self) -> KernelImage:
         return self.program.image(SM86)
 
     def realized(self, target: Target) -> KernelImage:
-        return self.program.image(target)
+        if self.sm121 is None or target.isa != SM121.isa:
+            return self.program.image(target)
+        if isinstance(self.sm121, Refusal | str):
+            raise PlanError(f"region {self.identity!r} has no {target} code: {self.sm121}")
+        kernel = self.sm121 if isinstance(self.sm121, KernelImage) else self.sm121.image(target)
+        # Patches are written for the SM86 program, and all move by the same distance.
+        shift = target.bank0.parameters - SM86.bank0.parameters
+        for ours, theirs in zip(self.authored.parameters, kernel.parameters, strict=False):
+            if (ours.offset + shift, ours.size) != (theirs.offset, theirs.size):
+                raise PlanError(
+                    f"region {self.identity!r} moves a parameter of {ours.size} bytes to "
+                    f"{ours.offset + shift:#x}, and its {target} code has {theirs.size} at {theirs.offset:#x}"
+                )
+        return ImageRegion(self.identity, kernel, self.block_x, self.shared).realized(target)
 
 
 Region = ImageRegion | ProgramRegion

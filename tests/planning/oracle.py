@@ -68,14 +68,12 @@ def one_pass(repeat, i, branches):
                 word = int.from_bytes(launch.block[place.offset : place.offset + place.size], "little")
                 store(launch, place, word + times * place.value)
 
-    for table in (each for each in repeat.iterations if isinstance(each, typed.Table)):
-        for column in table.columns:
-            for number, launch in enumerate(in_scope(column.scope)):
-                store(
-                    launch,
-                    column,
-                    int(column.values[i] if column.values.ndim == 1 else column.values[i, number]),
-                )
+    tables = [each for each in repeat.iterations if isinstance(each, typed.Table)]
+    for scope in (typed.EveryBlock, typed.CopiesOf, typed.BlockAt):
+        for column in (each for table in tables for each in table.columns if isinstance(each.scope, scope)):
+            rows = dict(zip(column.passes or range(len(column.values)), column.values, strict=True))
+            for number, launch in enumerate(in_scope(column.scope) if i in rows else ()):
+                store(launch, column, int(rows[i][number] if rows[i].ndim else rows[i]))
     for iteration in repeat.iterations:
         if isinstance(iteration, typed.Affine):
             add(iteration.deltas, i)

@@ -1,5 +1,7 @@
 """Random typed plans: nested schedules of every kind, with every iteration and scope."""
 
+import dataclasses
+
 from hypothesis import strategies as st
 
 import wholeprog as wp
@@ -57,8 +59,11 @@ def repeats(draw, target, body):
         chosen = draw(st.lists(st.sampled_from(parts), max_size=3))
         return [typed.Adjustment(draw(scopes), offset, draw(bits(size)), size) for offset, size in chosen]
 
-    def column(offset, size):
-        scope, values = draw(scopes), bits(size)
+    def column(scope, offset, size):
+        values, passes = bits(size), None
+        if count and draw(st.booleans()):
+            passes = sorted(draw(st.sets(st.integers(0, count - 1), min_size=1)))
+        length = count if passes is None else len(passes)
         if draw(st.booleans()) and count:
             covered = [
                 launch
@@ -67,16 +72,19 @@ def repeats(draw, target, body):
             ]
             blocks = 1 if isinstance(scope, typed.BlockAt) else len(covered)
             first = draw(values) % 2 ** (8 * size)
-            rows = [[(first + 3 * i + 5 * j) % 2 ** (8 * size) for j in range(blocks)] for i in range(count)]
-            return typed.Column(scope, offset, rows, size)
-        return typed.Column(scope, offset, draw(st.lists(values, min_size=count, max_size=count)), size)
+            rows = [[(first + 3 * i + 5 * j) % 2 ** (8 * size) for j in range(blocks)] for i in range(length)]
+        else:
+            rows = draw(st.lists(values, min_size=length, max_size=length))
+        return typed.Column(scope, offset, rows, size, passes)
 
     iterations = [
         typed.Unchanged(),
         typed.Affine(adjustments()),
         typed.QuotientRemainder(draw(st.integers(1, 5)), remainder=adjustments(), quotient=adjustments()),
         typed.Table(
-            [column(*part) for part in draw(st.lists(st.sampled_from(parts), max_size=2, unique=True))]
+            column(scope, *part)
+            for part in draw(st.lists(st.sampled_from(parts), max_size=2, unique=True))
+            for scope in draw(st.lists(scopes, min_size=1, max_size=2, unique_by=type))
         ),
     ]
     return typed.Repeat(count, draw(st.permutations(iterations)), body)
@@ -122,8 +130,8 @@ def submission_schedules(draw, low, high, depth, profiles):
 
 
 @st.composite
-def plans(draw):
-    """A plan and a dispatch."""
+def plans(draw, spilling=False):
+    """A plan and a dispatch. With `spilling`, the program capacity ends among the parameter blocks."""
     target = find_target(draw(st.sampled_from(["sm_86", "sm_121"])))
     kernels = [
         KernelImage(
@@ -147,6 +155,9 @@ def plans(draw):
     )
     pool = draw(st.lists(templates(target, typed.place(regions, layout)), min_size=1, max_size=3))
     launches = draw(launch_schedules(target, pool, depth=draw(st.integers(2, 3))))
+    if spilling:
+        blocks = draw(st.integers(0, 2 * launches.launch_count))
+        layout = dataclasses.replace(layout, program_capacity=3072 + 256 * blocks)
     dispatch = draw(st.sampled_from(["v1", "v1", "chained"]))
     submissions = draw(
         st.one_of(submission_schedules(0, launches.launch_count, 3, dispatch == "v1"), st.none())

@@ -16,7 +16,7 @@ from wholeprog.image.recipe import first_difference
 from wholeprog.image.sites import Sites, folded
 from wholeprog.image.symbols import TableName
 from wholeprog.plan import TypedPlan
-from wholeprog.realize import predict_sizes, realize
+from wholeprog.realize import expand_recipe, predict_sizes, realize
 from wholeprog.runtime.loading import relocate
 
 
@@ -66,10 +66,8 @@ def test_many_more_plans_equal_the_plain_expanders(case):
     check_against_the_plain_expander(case)
 
 
-@settings(max_examples=25)
-@given(plans())
-def test_save_and_load_is_the_identity(tmp_path_factory, case):
-    image, folder = realized(*case), tmp_path_factory.mktemp("saved")
+def check_save_and_load(case, folder):
+    image = realized(*case)
     image.save(folder / "first.wplan")
     loaded = wp.Image.load(folder / "first.wplan")
     assert tables_of(loaded) == tables_of(image)
@@ -77,6 +75,21 @@ def test_save_and_load_is_the_identity(tmp_path_factory, case):
     assert list(differences(image, loaded)) == []
     loaded.save(folder / "second.wplan")
     assert (folder / "second.wplan").read_bytes() == (folder / "first.wplan").read_bytes()
+    for name in ("program", "qmd", "pushbuffer", "gpfifo"):
+        assert expand_recipe(image.recipe(name)) == getattr(image, name)
+
+
+@settings(max_examples=30)
+@given(st.one_of(plans(), plans(spilling=True)))
+def test_save_and_load_is_the_identity(tmp_path_factory, case):
+    check_save_and_load(case, tmp_path_factory.mktemp("saved"))
+
+
+@pytest.mark.long
+@settings(max_examples=500)
+@given(plans(spilling=True))
+def test_many_more_spilled_plans_save_and_load(tmp_path_factory, case):
+    check_save_and_load(case, tmp_path_factory.mktemp("saved"))
 
 
 @settings(max_examples=40)

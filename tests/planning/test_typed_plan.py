@@ -7,8 +7,8 @@ import pytest
 
 import wholeprog as wp
 from wholeprog import plan as typed
-from wholeprog.realize import predict_sizes, profiled, realize
-from wholeprog.regions import sm86_image, sm121_image
+from wholeprog.realize import expand_recipe, predict_sizes, profiled, realize
+from wholeprog.regions import Program, ProgramRegion, sm86_image, sm121_image
 
 BASE = typed.argument_offset("sm_86", 0)
 EXIT = wp.assemble("[B------:R-:W-:-:S05] EXIT ;", "sm_86")
@@ -95,6 +95,59 @@ def test_a_table_may_be_given_frame_by_frame():
         repeated(typed.Affine([typed.Adjustment(EVERY, BASE, 10, 4)]), typed.Table.of_frames(frames))
     )
     assert image.parameter_words(BASE).view(np.int32).tolist() == [5, -1, 10, -1, 29, -1]
+
+
+def test_frames_may_set_different_words_and_one_block_overrides_every_block():
+    frames = [
+        [typed.Adjustment(typed.BlockAt(1), BASE, 11), typed.Adjustment(EVERY, BASE, 10)],
+        [],
+        [typed.Adjustment(EVERY, BASE + 8, 30), typed.Adjustment(typed.BlockAt(0), BASE, 31, 1)],
+    ]
+    one = typed.One(template(typed.Patch(BASE, 0x700), typed.Patch(BASE + 8, 8)))
+    image = realize(repeated(typed.Table.of_frames(frames), body=one + one))
+    assert image.parameter_words(BASE).tolist() == [10, 11, 0x700, 0x700, 0x700 + 31, 0x700]
+    assert image.parameter_words(BASE + 8).tolist() == [8, 8, 8, 8, 30, 30]
+    with pytest.raises(wp.PlanError, match="2 frames, and its repeat has 3"):
+        repeated(typed.Table.of_frames(frames[:2]), body=one + one)
+
+
+def test_a_recipe_is_small_and_one_that_is_malformed_is_refused():
+    image = realize(plan_of(typed.Repeat(10_000, typed.Unchanged(), typed.One(template()))))
+    recipe = image.recipe("qmd")
+    assert len(recipe) < 400 and expand_recipe(recipe) == image.qmd
+    for bad in (recipe[:-1], recipe + b"\0", b""):
+        with pytest.raises(wp.FileError, match="the recipe is malformed"):
+            expand_recipe(bad)
+    with pytest.raises(wp.PlanError, match="the limit is 1,000"):
+        expand_recipe(recipe, size_limit=1000)
+
+
+def test_a_program_region_may_bring_its_own_sm121_code():
+    program = Program.from_image(REGIONS[1].kernel)
+    code = wp.assemble("[B------:R-:W-:-:S05] NOP ;\n[B------:R-:W-:-:S05] EXIT ;", "sm_121")
+
+    def image(target, sm121):
+        regions = [ProgramRegion("p", program, 32, sm121=sm121)]
+        launch = typed.LaunchTemplate(
+            "step", typed.place(regions)["p"], grid=1, bank_extent=BASE + 8, patches=[typed.Patch(BASE, 5)]
+        )
+        return realize(typed.TypedPlan(target, regions, typed.One(launch)))
+
+    own = sm121_image("own", code, registers=40, barriers=3, block_x=32).kernel
+    found = image("sm_121", own)
+    assert bytes(found.program[: len(code)]) == code
+    assert [found.qmd_column(name)[0] for name in ("registers", "barriers")] == [40, 3]
+    assert found.parameter_words(typed.argument_offset("sm_121", 0)).tolist() == [5]
+    assert image("sm_86", own).program == image("sm_86", "not ported").program == image("sm_86", None).program
+    for wrong, message in (("not ported", "no sm_121 code: not ported"), (REGIONS[1].kernel, "sm_86 code")):
+        with pytest.raises(wp.PlanError, match=message):
+            image("sm_121", wrong)
+
+
+def test_an_unlaunched_sm121_region_takes_no_room_in_an_sm_86_plan():
+    other = sm121_image("other", bytes(4096), registers=8, barriers=1, block_x=32)
+    plan = typed.TypedPlan("sm_86", [*REGIONS, other], typed.One(template()))
+    assert predict_sizes(plan) == predict_sizes(plan_of(template()))
 
 
 def test_expected_counts_are_met():

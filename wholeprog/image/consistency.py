@@ -13,7 +13,7 @@ import numpy as np
 from wholeprog.encoding.semaphores import SEMAPHORE_BYTES
 from wholeprog.encoding.targets import MAX_STACK_BYTES, local_bytes_per_thread
 from wholeprog.image.description import GPFIFO_ENTRY_BYTES, LABEL_BYTES, Description
-from wholeprog.image.recipe import Delta, Edit, Excerpt, Frames, Literal, Recipe, Repeated
+from wholeprog.image.recipe import Delta, Edit, Excerpt, Frames, Literal, Recipe, Repeated, SomeFrames
 from wholeprog.image.sites import Sites
 from wholeprog.image.symbols import Anchor, BatchSymbol, TableName
 from wholeprog.plan.declarations import MAX_DIMENSIONS
@@ -44,7 +44,7 @@ def check_consistent(description: Description) -> None:
     records = description.launch_count * qmd_version(description.target).slot
     _require(records <= description.recipes[TableName.QMD].size, "it has more launches than QMDs")
     for recipe in (*description.recipes, description.label_recipe):
-        _check_recipe(recipe, 0)
+        check_recipe(recipe)
     description.layout  # noqa: B018 (building it checks its fields)
     _check_labels(description)
     _check_storages(description)
@@ -52,15 +52,15 @@ def check_consistent(description: Description) -> None:
     _check_batches(description)
 
 
-def _check_recipe(recipe: Recipe, depth: int) -> None:
+def check_recipe(recipe: Recipe, depth: int = 0) -> None:
     _require(depth <= _MAX_DIMS and recipe.size < _ADDRESSES, "a recipe is too deep or too large")
     for block in recipe.blocks:
         if isinstance(block, Excerpt):
             _require(block.start + block.size <= block.whole.size, "an excerpt runs past its recipe")
-            _check_recipe(block.whole, depth + 1)
+            check_recipe(block.whole, depth + 1)
         elif isinstance(block, Repeated):
             _require(block.count and block.record.size, "a repeated record is empty")
-            _check_recipe(block.record, depth + 1)
+            check_recipe(block.record, depth + 1)
             for edit in block.edits:
                 _check_edit(edit, block)
 
@@ -73,6 +73,11 @@ def _check_edit(edit: Edit, block: Repeated) -> None:
         _require(1 <= edit.divisor < _ADDRESSES and edit.modulus < _ADDRESSES, "an edit has a bad divisor")
     elif isinstance(edit, Frames):
         _require(edit.rows.shape in ((block.count, 1), (block.count, starts)), "a table has the wrong shape")
+    elif isinstance(edit, SomeFrames):
+        rows = len(edit.passes)
+        _require(edit.rows.shape in ((rows, 1), (rows, starts)), "a table has the wrong shape")
+        inside = ((edit.passes >= 0) & (edit.passes < block.count)).all()
+        _require(inside and (np.diff(edit.passes) > 0).all(), "a table's passes are out of order")
 
 
 def _check_sites(sites: Sites, size: int, extent: int) -> None:

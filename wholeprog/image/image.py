@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wholeprog.encoding.targets import Target
-from wholeprog.errors import Error
+from wholeprog.errors import Error, PlanError
 from wholeprog.image.description import SIZE_LIMIT, Description
 from wholeprog.image.recipe import Recipe, first_difference, literal
 from wholeprog.image.sites import Bytes, Sites
 from wholeprog.image.symbols import Anchor, TableName
+from wholeprog.image.wplan import parse_wplan, read_wplan, recipe_bytes, wplan_parts, write_wplan
 from wholeprog.plan.layout import Layout
 from wholeprog.qmd.versions import qmd_version
 from wholeprog.validation import checked_integer
@@ -70,6 +71,16 @@ class Image:
             self._tables[name] = self.description.recipes[name].expanded()
         return self._tables[name]
 
+    def recipe(self, table: str) -> bytes:
+        """The compact form of "program", "qmd", "pushbuffer" or "gpfifo", as docs/wplan.md spells it.
+
+        `wholeprog.realize.expand_recipe` gives the table back.
+        """
+        names = [name.name.lower() for name in TableName]
+        if table not in names:
+            raise PlanError(f"an image has no table {table!r}; it has {names}")
+        return recipe_bytes(self._publishable().recipes[names.index(table)])
+
     def qmd_column(self, quantity: str) -> NDArray[np.uint64]:
         """One quantity, or one field by NVIDIA's name, of every launch's QMD, in ordinal order."""
         if not self.launch_count:
@@ -79,7 +90,7 @@ class Image:
         byte = min(field.low // 8, version.size - 8)
         words = Sites.at(byte, (self.launch_count, version.slot)).words(self.table(TableName.QMD), 8).read()
         column: NDArray[np.uint64] = (
-            words[:, 0] >> field.low - 8 * byte & (1 << field.width) - 1
+            (words[:, 0] >> (field.low - 8 * byte)) & (field.mask >> field.low)
         ) << field.shift
         return column
 
@@ -120,14 +131,10 @@ class Image:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .wplan file. If that fails, a file already there is left whole."""
-        from wholeprog.image.wplan import write_wplan
-
         write_wplan(self._publishable(), path)
 
     def __reduce__(self) -> tuple[Callable[[bytes, int], Image], tuple[bytes, int]]:
         """Worker processes get an image as the bytes of its file."""
-        from wholeprog.image.wplan import wplan_parts
-
         data = b"".join(wplan_parts(self._publishable()))
         return _from_bytes, (data, max(SIZE_LIMIT, self.description.table_bytes))
 
@@ -141,12 +148,8 @@ class Image:
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, size_limit: int = SIZE_LIMIT) -> Image:
         """Read a .wplan file. Nothing in it is executed, and its tables may not pass `size_limit` bytes."""
-        from wholeprog.image.wplan import read_wplan
-
         return cls(read_wplan(path, size_limit))
 
 
 def _from_bytes(data: bytes, size_limit: int) -> Image:
-    from wholeprog.image.wplan import parse_wplan
-
     return Image(parse_wplan(data, size_limit))

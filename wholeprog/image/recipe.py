@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.image.sites import Bytes, Dims, Sites
+from wholeprog.image.sites import Bytes, Dims, Offsets, Sites
 
 _CHUNK_BYTES = 16 << 20
 _WORD_BYTES = 8
@@ -63,7 +63,28 @@ class Frames:
         return self.rows[passes.start : passes.stop]
 
 
-Edit = Delta | Shift | Frames
+@dataclass(frozen=True, eq=False)
+class SomeFrames:
+    """As `Frames`, on some passes only: pass `passes[n]` sets each word from row n. The passes rise."""
+
+    sites: Sites
+    size: int
+    rows: NDArray[np.uint64]
+    passes: Offsets
+
+    def chosen(self, passes: range) -> slice:
+        """The rows that belong to these passes."""
+        return slice(*np.searchsorted(self.passes, [passes.start, passes.stop]).tolist())
+
+    def values(self, passes: range) -> NDArray[Any]:
+        return self.rows[self.chosen(passes)]
+
+
+Edit = Delta | Shift | Frames | SomeFrames
+
+
+def frames(sites: Sites, size: int, rows: NDArray[np.uint64], passes: Offsets | None) -> Edit:
+    return Frames(sites, size, rows) if passes is None else SomeFrames(sites, size, rows, passes)
 
 
 def delta(sites: Sites, size: int, amount: int) -> Delta:
@@ -174,8 +195,8 @@ def _expand_repeated(block: Repeated, out: Bytes, start: int) -> None:
 
 def _expand_part_of_pass(block: Repeated, number: int, out: Bytes, start: int) -> None:
     expand(block.record, out, start)
-    for edit in block.edits:
-        (values,) = edit.values(range(number, number + 1))
+    this_pass = range(number, number + 1)
+    for edit, values in ((each, row) for each in block.edits for row in each.values(this_pass)):
         low, high = start, start + len(out) - edit.size + 1
         if len(values) == 1:
             for sites in edit.sites.within(low, high):
@@ -194,13 +215,19 @@ def apply_edit(
 ) -> None:
     """Edit the records of `passes`, which stand `stride` apart from `start`, and again along `outer`."""
     values = edit.values(passes)
+    if isinstance(edit, SomeFrames):
+        if len(values):
+            starts = (edit.passes[edit.chosen(passes), None] - passes.start) * stride + edit.sites.starts
+            sites = Sites(starts.reshape(-1), edit.sites.dims).moved(start, outer)
+            _change(edit, sites, table, np.broadcast_to(values, starts.shape).reshape(-1))
+        return
     values = values.reshape(len(values), *(1 for _ in edit.sites.dims), -1)
     _change(edit, edit.sites.moved(start, (*outer, (len(passes), stride))), table, values)
 
 
 def _change(edit: Edit, sites: Sites, table: Bytes, values: NDArray[Any]) -> None:
     words = sites.words(table, edit.size)
-    if isinstance(edit, Frames):
+    if isinstance(edit, Frames | SomeFrames):
         words.write(values)
     else:
         words.add(values)

@@ -5,18 +5,20 @@ from __future__ import annotations
 import hashlib
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from construct import ConstructError
+from construct import ConstructError, FocusedSeq, Terminated
 
 from wholeprog.errors import Error, FileError, PlanError
 from wholeprog.files import replacing, user_path
-from wholeprog.image.consistency import check_consistent
-from wholeprog.image.description import Description, check_size
+from wholeprog.image.consistency import check_consistent, check_recipe
+from wholeprog.image.description import SIZE_LIMIT, Description, check_size
+from wholeprog.image.recipe import Recipe
 from wholeprog.image.wplan_extensions import extension_fields, with_extensions
-from wholeprog.image.wplan_fields import description_fields, description_from
-from wholeprog.image.wplan_layout import DESCRIPTIONS, MAGIC, PREAMBLE, SIZES, VERSION
+from wholeprog.image.wplan_fields import description_fields, description_from, recipe_fields, recipe_from
+from wholeprog.image.wplan_layout import DESCRIPTIONS, MAGIC, PREAMBLE, RECIPE, SIZES, VERSION
 
 _HEADER_BYTES: int = PREAMBLE.sizeof() + SIZES.sizeof()
 _READ_BYTES = 1 << 16
@@ -95,7 +97,7 @@ def parse_wplan(data: bytes | bytearray, size_limit: int) -> Description:
     check_size((sizes.unpacked - _SYMBOL_BYTES) // 2, size_limit)
 
     packed, contents = whole[_HEADER_BYTES:][: sizes.packed], whole[_HEADER_BYTES + sizes.packed :]
-    try:
+    with _refusing_malformed("it"):
         unpacked = zlib.decompressobj().decompress(packed, sizes.unpacked + 1)
         if len(unpacked) != sizes.unpacked:
             raise ValueError(
@@ -105,11 +107,30 @@ def parse_wplan(data: bytes | bytearray, size_limit: int) -> Description:
         description = with_extensions(description_from(fields, contents), fields.get("extensions", ()))
         check_size(description.table_bytes, size_limit)
         check_consistent(description)
-    except (ConstructError, zlib.error, ValueError, OverflowError, RecursionError) as error:
-        raise FileError(
-            f"it is malformed: {str(error).splitlines()[-1] if str(error) else 'bad field'}"
-        ) from error
     return description
+
+
+def recipe_bytes(recipe: Recipe) -> bytes:
+    """A recipe on its own, spelled as a .wplan file's description spells it."""
+    return bytes(RECIPE.build(recipe_fields(recipe)))
+
+
+def expand_recipe(data: bytes, *, size_limit: int = SIZE_LIMIT) -> memoryview:
+    """The table that the bytes from `Image.recipe` describe. It may not pass `size_limit` bytes."""
+    with _refusing_malformed("the recipe"):
+        recipe = recipe_from(FocusedSeq("recipe", "recipe" / RECIPE, Terminated).parse(data))
+        check_size(recipe.size, size_limit)
+        check_recipe(recipe)
+    return recipe.expanded().data
+
+
+@contextmanager
+def _refusing_malformed(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (ConstructError, zlib.error, ValueError, OverflowError, RecursionError) as error:
+        cause = str(error).splitlines()[-1] if str(error) else "bad field"
+        raise FileError(f"{what} is malformed: {cause}") from error
 
 
 def _path(path: str | os.PathLike[str]) -> Path:

@@ -21,7 +21,9 @@ from wholeprog.image.recipe import (
     Recipe,
     Repeated,
     Shift,
+    SomeFrames,
     Zeros,
+    frames,
     literal,
 )
 from wholeprog.image.sites import Sites
@@ -62,8 +64,8 @@ def description_fields(description: Description) -> Fields:
         **{name: getattr(description, name) for name in _PLAIN},
         "target": description.target.name,
         "anchors": description.anchors,
-        "recipes": [_recipe_fields(recipe) for recipe in description.recipes],
-        "label_recipe": _recipe_fields(description.label_recipe),
+        "recipes": [recipe_fields(recipe) for recipe in description.recipes],
+        "label_recipe": recipe_fields(description.label_recipe),
         "labels": [label._asdict() for label in description.labels],
         "kernels": [_kernel_fields(kernel) for kernel in description.kernels],
         "batches": [_batch_fields(batch) for batch in description.batches],
@@ -107,8 +109,8 @@ def description_from(fields: Any, contents: memoryview) -> Description:
         **{name: fields[name] for name in _PLAIN},
         target=find_target(fields.target),
         anchors=tuple(fields.anchors),
-        recipes=tuple(map(_recipe, fields.recipes)),
-        label_recipe=_recipe(fields.label_recipe),
+        recipes=tuple(map(recipe_from, fields.recipes)),
+        label_recipe=recipe_from(fields.label_recipe),
         labels=tuple(Label(each.source, each.region, each.kernel) for each in fields.labels),
         kernels=tuple(map(_kernel, fields.kernels)),
         batches=tuple(map(_batch, fields.batches)),
@@ -145,7 +147,7 @@ def _sites(fields: Any) -> Sites:
     )
 
 
-def _recipe_fields(recipe: Recipe) -> list[Fields]:
+def recipe_fields(recipe: Recipe) -> list[Fields]:
     return [_block_fields(block) for block in recipe.blocks]
 
 
@@ -160,14 +162,14 @@ def _block_fields(block: Block) -> Fields:
             edits = [_edit_fields(edit) for edit in block.edits]
             kind, rest = (
                 layout.REPEATED,
-                {"count": block.count, "record": _recipe_fields(block.record), "edits": edits},
+                {"count": block.count, "record": recipe_fields(block.record), "edits": edits},
             )
         case Excerpt():
-            kind, rest = layout.EXCERPT, {"start": block.start, "whole": _recipe_fields(block.whole)}
+            kind, rest = layout.EXCERPT, {"start": block.start, "whole": recipe_fields(block.whole)}
     return {"kind": kind, "size": block.size, "rest": rest}
 
 
-def _recipe(blocks: Any) -> Recipe:
+def recipe_from(blocks: Any) -> Recipe:
     return Recipe([_block(fields) for fields in blocks])
 
 
@@ -178,9 +180,9 @@ def _block(fields: Any) -> Block:
         case layout.LITERAL:
             block = literal(rest.data)
         case layout.REPEATED:
-            block = Repeated(rest["count"], _recipe(rest.record), tuple(map(_edit, rest.edits)))
+            block = Repeated(rest["count"], recipe_from(rest.record), tuple(map(_edit, rest.edits)))
         case layout.EXCERPT:
-            block = Excerpt(_recipe(rest.whole), rest.start, fields.size)
+            block = Excerpt(recipe_from(rest.whole), rest.start, fields.size)
         case _:
             block = Zeros(fields.size)
     if block.size != fields.size:
@@ -198,11 +200,11 @@ def _edit_fields(edit: Edit) -> Fields:
             )
         case Shift():
             kind, rest = layout.SHIFT, {"amount": edit.amount % (1 << 64)}
-        case Frames():
-            kind, rest = (
-                layout.FRAMES,
-                {"columns": edit.rows.shape[1], "rows": edit.rows.astype(f"<u{edit.size}").tobytes()},
-            )
+        case Frames() | SomeFrames():
+            kind = layout.FRAMES
+            rest = {"columns": edit.rows.shape[1], "rows": edit.rows.astype(f"<u{edit.size}").tobytes()}
+            if isinstance(edit, SomeFrames):
+                kind, rest["passes"] = layout.SOME_FRAMES, edit.passes.astype("<i8").tobytes()
     return {"kind": kind, "size": edit.size, "sites": _sites_fields(edit.sites), "rest": rest}
 
 
@@ -213,10 +215,9 @@ def _edit(fields: Any) -> Edit:
     match fields.kind:
         case layout.DELTA:
             return Delta(sites, size, np.frombuffer(rest.deltas, np.uint64), rest.divisor, rest.modulus)
-        case layout.FRAMES:
-            return Frames(
-                sites, size, np.frombuffer(rest.rows, f"<u{size}").astype(np.uint64).reshape(-1, rest.columns)
-            )
+        case layout.FRAMES | layout.SOME_FRAMES:
+            rows = np.frombuffer(rest.rows, f"<u{size}").astype(np.uint64).reshape(-1, rest.columns)
+            return frames(sites, size, rows, np.frombuffer(rest.passes, "<i8") if "passes" in rest else None)
     return Shift(sites, size, rest.amount)
 
 

@@ -51,11 +51,12 @@ _TERMS = list_of(Struct("name" / TEXT, "factor" / ZigZag))
 # `gaps` holds i64s: the first start, then each start less the one before.
 _SITES = Struct("gaps" / BLOB, "dims" / list_of(Struct("count" / VarInt, "stride" / VarInt)))
 
-DELTA, SHIFT, FRAMES = 1, 2, 3
+DELTA, SHIFT, FRAMES, SOME_FRAMES = 1, 2, 3, 4
 _EDITS = {
     DELTA: Struct("deltas" / BLOB, "divisor" / VarInt, "modulus" / VarInt),
     SHIFT: Struct("amount" / Int64ul),
     FRAMES: Struct("columns" / VarInt, "rows" / BLOB),  # each value is `size` bytes
+    SOME_FRAMES: Struct("columns" / VarInt, "rows" / BLOB, "passes" / BLOB),  # each pass is an i64
 }
 _EDIT = Struct(
     "kind" / Int8ul, "size" / Int8ul, "sites" / _SITES, "rest" / Switch(this.kind, _EDITS, Refused)

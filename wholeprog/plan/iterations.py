@@ -6,8 +6,10 @@ wraps within the adjusted part: a 32-bit argument that goes from -1 to 0 never c
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -69,16 +71,19 @@ class Adjustment:
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """One word's exact value on every pass. For a pointer that names a buffer, it is the offset in it.
+    """One word's exact value on each pass. For a pointer that names a buffer, it is the offset in it.
 
     Attributes:
         values: one integer a pass, or a row a pass with one for each block in scope, in ordinal order.
+        passes: the rising numbers of the passes that `values` are for, or None for all. On the others, the
+            word keeps its value.
     """
 
     scope: Scope
     offset: int
     values: NDArray[np.uint64] = field(repr=False)
     size: int = WORD_BYTES
+    passes: Sequence[int] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         _check_place(self)
@@ -94,6 +99,11 @@ class Column:
         bits = values.astype(f"u{self.size}").astype(np.uint64)
         bits.flags.writeable = False
         object.__setattr__(self, "values", bits)
+        if self.passes is not None:
+            passes = tuple(checked_integer(each, f"a pass of {what}", 0) for each in self.passes)
+            if len(passes) != len(bits) or any(one >= other for one, other in pairwise(passes)):
+                raise PlanError(f"{what} has {len(bits)} values, so it needs as many passes, in rising order")
+            object.__setattr__(self, "passes", passes)
 
 
 def _all_of(kind: type, items: Iterable[Any]) -> tuple[Any, ...]:
@@ -139,27 +149,49 @@ class QuotientRemainder:
 
 @dataclass(frozen=True, init=False)
 class Table:
-    """On pass i a word becomes entry i of its column."""
+    """On pass i a word becomes entry i of its column. Where two meet, the narrower scope's holds.
+
+    Attributes:
+        frame_count: how many passes its repeat must have, if it was given frame by frame.
+    """
 
     columns: tuple[Column, ...]
+    frame_count: int | None
 
-    def __init__(self, columns: Iterable[Column]) -> None:
-        vars(self).update(columns=_all_of(Column, columns))
+    def __init__(self, columns: Iterable[Column], frame_count: int | None = None) -> None:
+        vars(self).update(columns=_all_of(Column, columns), frame_count=frame_count)
 
     @classmethod
     def of_frames(cls, frames: Iterable[Iterable[Adjustment]]) -> Table:
-        """From one frame a pass. Every frame sets the same words, in the same order."""
+        """From one frame a pass. A word that a frame omits keeps its value on that pass."""
         rows = [_all_of(Adjustment, frame) for frame in frames]
-        places = [[(each.scope, each.offset, each.size) for each in row] for row in rows]
-        for number, frame_places in enumerate(places):
-            if frame_places != places[0]:
-                raise PlanError(f"frame {number} of a table does not set the same words as frame 0")
-        return cls(
+        by_place: dict[tuple[Scope, int, int], dict[int, int]] = defaultdict(dict)
+        for number, row in enumerate(rows):
+            for each in row:
+                values = by_place[each.scope, each.offset, each.size]
+                if number in values:
+                    raise PlanError(f"frame {number} of a table sets the word at {each.offset:#x} twice")
+                values[number] = each.value
+        columns = [
             Column(
-                each[0].scope, each[0].offset, np.array([one.value for one in each], np.uint64), each[0].size
+                scope,
+                offset,
+                np.array(list(values.values()), np.uint64),
+                size,
+                None if len(values) == len(rows) else list(values),
             )
-            for each in zip(*rows, strict=True)
-        )
+            for (scope, offset, size), values in by_place.items()
+        ]
+        return cls(columns, len(rows) if columns else None)
+
+    def check_count(self, count: int) -> None:
+        """Refuse a repeat of `count` passes unless the table fits it."""
+        for frames in (self.frame_count, *(len(each.values) for each in self.columns if each.passes is None)):
+            if frames not in (None, count):
+                raise PlanError(f"a table has {frames} frames, and its repeat has {count} passes")
+        for column in self.columns:
+            if column.passes and column.passes[-1] >= count:
+                raise PlanError(f"a table sets pass {column.passes[-1]}, and its repeat has {count} passes")
 
 
 Iteration = Unchanged | Affine | QuotientRemainder | Table

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from wholeprog.errors import PlanError
-from wholeprog.plan.iterations import BlockAt, Column, Iteration, adjusted_places
+from wholeprog.plan.iterations import BlockAt, Iteration, Table, adjusted_places
 from wholeprog.plan.templates import LaunchTemplate
 from wholeprog.plan.trees import checked_nesting, checked_parts
 from wholeprog.validation import checked_integer
@@ -86,8 +86,9 @@ class Repeat(LaunchSchedule):
                 raise PlanError(
                     f"a scope names block {place.scope.ordinal} of a body of {body.launch_count} launches"
                 )
-            if isinstance(place, Column) and len(place.values) != count:
-                raise PlanError(f"a table has {len(place.values)} frames, and its repeat has {count} passes")
+        for iteration in iterations:
+            if isinstance(iteration, Table):
+                iteration.check_count(count)
         vars(self).update(
             count=count,
             iterations=iterations,

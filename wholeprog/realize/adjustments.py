@@ -9,9 +9,18 @@ from functools import cached_property
 import numpy as np
 
 from wholeprog.errors import PlanError
-from wholeprog.image.recipe import Delta, Edit, Frames
+from wholeprog.image.recipe import Delta, Edit, frames
 from wholeprog.image.sites import Offsets, Sites
-from wholeprog.plan.iterations import Adjustment, Affine, BlockAt, Column, CopiesOf, QuotientRemainder, Table
+from wholeprog.plan.iterations import (
+    Adjustment,
+    Affine,
+    BlockAt,
+    Column,
+    CopiesOf,
+    EveryBlock,
+    QuotientRemainder,
+    Table,
+)
 from wholeprog.plan.parameters import WORD_BYTES
 from wholeprog.plan.templates import LaunchTemplate
 from wholeprog.realize.launches import Launches
@@ -19,6 +28,7 @@ from wholeprog.realize.outline import Loop, grouped
 
 # Some blocks of one pass: a leaf, and the offset of one copy of it, or None for all of them.
 _Copies = tuple[int, int | None]
+_WIDEST_FIRST = (EveryBlock, CopiesOf, BlockAt)
 
 
 class LoopEdits:
@@ -31,20 +41,21 @@ class LoopEdits:
         self._claims: dict[tuple[int, int], list[tuple[int | None, Adjustment | Column]]] = defaultdict(list)
 
     def edits(self) -> list[Edit]:
-        """Tables first, then deltas."""
-        tables: list[Edit] = []
+        """Tables first, those of wider scopes before narrower ones, and then deltas."""
+        columns: list[Column] = []
         deltas: list[Edit] = []
         for iteration in self._loop.source.iterations:
             match iteration:
                 case Table():
-                    tables += (edit for column in iteration.columns for edit in self._frames(column))
+                    columns += iteration.columns
                 case Affine():
                     deltas += self._deltas(iteration.deltas)
                 case QuotientRemainder():
                     divisor = min(iteration.divisor, self._loop.count)  # a larger one acts the same
                     deltas += self._deltas(iteration.remainder, modulus=divisor)
                     deltas += self._deltas(iteration.quotient, divisor=divisor)
-        return tables + deltas
+        columns.sort(key=lambda column: _WIDEST_FIRST.index(type(column.scope)))
+        return [edit for column in columns if len(column.values) for edit in self._frames(column)] + deltas
 
     def _deltas(
         self, adjustments: Sequence[Adjustment], divisor: int = 1, modulus: int = 0
@@ -66,6 +77,7 @@ class LoopEdits:
 
     def _frames(self, column: Column) -> Iterator[Edit]:
         copies = self._claim(column)
+        passes = None if column.passes is None else np.array(column.passes, np.int64)
         leaves = np.array([leaf for leaf, _ in copies], np.int64)
         inners = np.array(
             [column.offset + self._launches.kind_of(leaf).shift for leaf, _ in copies], np.int64
@@ -79,7 +91,7 @@ class LoopEdits:
             for sites, members in found:
                 for base, chosen in grouped(bases[members].astype(np.int64)):
                     rows = column.values[:, None] + np.uint64(base)
-                    yield Frames(Sites(sites.starts[chosen], sites.dims), column.size, rows)
+                    yield frames(Sites(sites.starts[chosen], sites.dims), column.size, rows, passes)
             return
         offsets = np.concatenate([sites.offsets().reshape(-1) for sites, _ in found])
         added = np.concatenate([np.broadcast_to(bases[at], sites.shape).reshape(-1) for sites, at in found])
@@ -89,7 +101,7 @@ class LoopEdits:
                 f"and its scope has {len(offsets)} blocks"
             )
         order = np.argsort(offsets)
-        yield Frames(Sites(offsets[order]), column.size, column.values + added[order])
+        yield frames(Sites(offsets[order]), column.size, column.values + added[order], passes)
 
     def _pointer_base(self, leaf: int, offset: int) -> int:
         buffer = dict(self._launches.templates[leaf].parameters.pointers).get(offset)
@@ -106,7 +118,7 @@ class LoopEdits:
                     raise PlanError(
                         f"launch {self._launches.templates[leaf].source!r}: two adjustments of one repeat "
                         f"meet at {place.offset:#x}; they may share bits only at one width, and one at most "
-                        "may be a table"
+                        "of each kind of scope may be a table"
                     )
             claims.append((copy, place))
         return copies
@@ -166,4 +178,9 @@ def _clash(one: Adjustment | Column, other: Adjustment | Column) -> bool:
     """Whether the result would depend on which of the two came first."""
     if one.offset >= other.offset + other.size or other.offset >= one.offset + one.size:
         return False
-    return one.size != other.size or (isinstance(one, Column) and isinstance(other, Column))
+    if isinstance(one, Column) and isinstance(other, Column):
+        apart = (
+            one.passes is not None and other.passes is not None and set(one.passes).isdisjoint(other.passes)
+        )
+        return type(one.scope) is type(other.scope) and not apart
+    return one.size != other.size

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,7 +19,6 @@ from wholeprog.realize.batches import Batches
 from wholeprog.realize.code import Code
 from wholeprog.realize.launches import BLOCK_ALIGNMENT, Launches
 from wholeprog.realize.outline import Loop
-from wholeprog.regions.region import Region
 
 
 @dataclass(frozen=True)
@@ -119,15 +119,11 @@ class Geometry:
     def sizes(self) -> Sizes:
         end = 0
         for region in self.plan.placement.regions:
-            end = round_up(end, self.code.alignment) + self._extent(region)
+            # A region with no code for this target takes no room. Had a launch named it, it would be refused.
+            with suppress(PlanError):
+                end = round_up(end, self.code.alignment) + len(region.realized(self.plan.target).code)
         bound = round_up(end, BLOCK_ALIGNMENT) + self.launches.blocks.size
         return Sizes(*self.table_sizes, qmd_records=self.qmd_records, capacity_bound=bound)
-
-    def _extent(self, region: Region) -> int:
-        try:
-            return len(region.realized(self.plan.target).code)
-        except PlanError:  # no launch names it, or that would have been the error
-            return len(region.authored.code)
 
     def in_tables(self, sites: Sites) -> Iterator[tuple[TableName, Sites]]:
         """Where sites of the stream of parameter blocks end up."""

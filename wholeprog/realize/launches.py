@@ -92,10 +92,10 @@ class Launches:
             block = (region.block_x, *template.block_yz)
             check_launch(kernel, target, block, region.shared)
             shift = kernel.target.bank0.parameters - authored.target.bank0.parameters
-            if template.bank_extent < authored.bank_extent:
+            if template.bank_extent < (end := max(authored.bank_extent, kernel.bank_extent - shift)):
                 raise PlanError(
                     f"bank 0's extent is {template.bank_extent:#x}, and the header and parameters of "
-                    f"{kernel.name} end at {authored.bank_extent:#x}"
+                    f"{kernel.name} end at {end:#x}"
                 )
             if (extent := template.bank_extent + shift) > MAX_BANK_BYTES:
                 raise PlanError(f"bank 0 has {extent} bytes on {target}, and the limit is {MAX_BANK_BYTES}")
