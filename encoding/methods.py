@@ -63,10 +63,10 @@ class Method:
         # SET_OBJECT names the subchannel that it binds.
         return HOST_SUBCHANNEL if 0 < self.offset < FIRST_ENGINE_METHOD else COMPUTE_SUBCHANNEL
 
-    def header(self, count: int = 1) -> int:
-        """The word that sends `count` data words, to this method and those that follow it."""
+    def header(self, count: int = 1, kind: HeaderKind = HeaderKind.INC_METHOD) -> int:
+        """The word that sends `count` data words: by default, to this method and those that follow it."""
         return HEADER.pack(
-            SEC_OP=HeaderKind.INC_METHOD,
+            SEC_OP=kind,
             METHOD_COUNT=count,
             METHOD_SUBCHANNEL=self.subchannel,
             METHOD_ADDRESS=self.offset >> 2,
@@ -85,6 +85,7 @@ class Method:
 
 
 METHODS: dict[int, Method] = {}
+MOST_DATA_WORDS = HEADER["METHOD_COUNT"].decode(HEADER.mask)  # after one header
 
 
 def _method(name: str, offset: int, **fields: tuple[int, int]) -> Method:
@@ -96,6 +97,7 @@ def _method(name: str, offset: int, **fields: tuple[int, int]) -> Method:
 SET_OBJECT = _method("SET_OBJECT", 0x0000, NVCLASS=(15, 0), ENGINE=(20, 16))
 NOP = _method("NOP", 0x0008, HANDLE=(31, 0))
 NON_STALL_INTERRUPT = _method("NON_STALL_INTERRUPT", 0x0020, HANDLE=(31, 0))
+SET_REFERENCE = _method("SET_REFERENCE", 0x0050, COUNT=(31, 0))
 SEM_ADDR_LO = _method("SEM_ADDR_LO", 0x005C, OFFSET=(31, 2))
 SEM_ADDR_HI = _method("SEM_ADDR_HI", 0x0060, OFFSET=(24, 0))
 SEM_PAYLOAD_LO = _method("SEM_PAYLOAD_LO", 0x0064, PAYLOAD=(31, 0))
@@ -108,6 +110,18 @@ WFI = _method("WFI", 0x0078, SCOPE=(0, 0))
 
 NO_OPERATION = _method("NO_OPERATION", 0x0100, V=(31, 0))
 WAIT_FOR_IDLE = _method("WAIT_FOR_IDLE", 0x0110, V=(31, 0))
+SET_GLOBAL_RENDER_ENABLE_A = _method("SET_GLOBAL_RENDER_ENABLE_A", 0x0130, OFFSET_UPPER=(7, 0))
+SET_GLOBAL_RENDER_ENABLE_B = _method("SET_GLOBAL_RENDER_ENABLE_B", 0x0134, OFFSET_LOWER=(31, 0))
+SET_GLOBAL_RENDER_ENABLE_C = _method("SET_GLOBAL_RENDER_ENABLE_C", 0x0138, MODE=(2, 0))
+LINE_LENGTH_IN = _method("LINE_LENGTH_IN", 0x0180, VALUE=(31, 0))
+LINE_COUNT = _method("LINE_COUNT", 0x0184, VALUE=(31, 0))
+OFFSET_OUT_UPPER = _method("OFFSET_OUT_UPPER", 0x0188, VALUE=(24, 0))
+OFFSET_OUT = _method("OFFSET_OUT", 0x018C, VALUE=(31, 0))
+PITCH_OUT = _method("PITCH_OUT", 0x0190, VALUE=(31, 0))
+LAUNCH_DMA = _method(
+    "LAUNCH_DMA", 0x01B0, DST_MEMORY_LAYOUT=(0, 0), COMPLETION_TYPE=(5, 4), SYSMEMBAR_DISABLE=(6, 6),
+)
+LOAD_INLINE_DATA = _method("LOAD_INLINE_DATA", 0x01B4, V=(31, 0))
 SET_VALID_SPAN_OVERFLOW_AREA_A = _method("SET_VALID_SPAN_OVERFLOW_AREA_A", 0x0200, ADDRESS_UPPER=(7, 0))
 SET_VALID_SPAN_OVERFLOW_AREA_B = _method("SET_VALID_SPAN_OVERFLOW_AREA_B", 0x0204, ADDRESS_LOWER=(31, 0))
 SET_VALID_SPAN_OVERFLOW_AREA_C = _method("SET_VALID_SPAN_OVERFLOW_AREA_C", 0x0208, SIZE=(31, 0))
@@ -117,6 +131,7 @@ INVALIDATE_SHADER_CACHES = _method(
 )
 SET_CWD_REF_COUNTER = _method("SET_CWD_REF_COUNTER", 0x0248, SELECT=(5, 0), VALUE=(23, 8))
 SET_QMD_VERSION = _method("SET_QMD_VERSION", 0x0288, CURRENT=(15, 0), OLDEST_SUPPORTED=(31, 16))
+INVALIDATE_SKED_CACHES = _method("INVALIDATE_SKED_CACHES", 0x0298, V=(0, 0))
 SET_SHADER_SHARED_MEMORY_WINDOW_A = _method(
     "SET_SHADER_SHARED_MEMORY_WINDOW_A", 0x02A0, BASE_ADDRESS_UPPER=(16, 0),
 )
@@ -170,29 +185,47 @@ _UNUSED_HEADER_BITS = ~HEADER.mask
 _ADVANCES: dict[int, int] = {HeaderKind.NON_INC_METHOD: 0, HeaderKind.ONE_INC: 1}
 
 
+class Sending(NamedTuple):
+    """A decoded header: the method offset for each data word, and the one word that it may hold itself."""
+
+    subchannel: int
+    offsets: tuple[int, ...]
+    immediate: int | None
+
+
 @lru_cache(maxsize=256)
-def _header_fields(word: int) -> tuple[int, ...]:
-    return tuple(HEADER.unpack(word).values())
+def decode_header(word: int) -> Sending | None:
+    """None for the header that ends a segment. A zero word sends nothing."""
+    address, subchannel, count, kind = HEADER.unpack(word).values()
+    if word and (kind not in _KINDS or word & _UNUSED_HEADER_BITS):
+        raise PlanError(f"{word:#010x}, is no method header")
+    if kind == HeaderKind.END_PB_SEGMENT:
+        return None
+    if kind == HeaderKind.IMMD_DATA_METHOD:
+        return Sending(subchannel, (4 * address,), count)
+    advances = _ADVANCES.get(kind, count)
+    return Sending(subchannel, tuple(4 * (address + min(i, advances)) for i in range(count)), None)
 
 
 def writes(words: Sequence[int]) -> Iterator[Write]:
-    """What a pushbuffer segment sends, in order. A zero word sends nothing."""
+    """What a pushbuffer segment sends, in order."""
     position = 0
     while position < len(words):
-        word, position = words[position], position + 1
-        if word == 0:
-            continue
-        address, subchannel, count, kind = _header_fields(word)
-        if kind not in _KINDS or word & _UNUSED_HEADER_BITS:
-            raise PlanError(f"word {position - 1} of the segment, {word:#010x}, is no method header")
-        if kind == HeaderKind.END_PB_SEGMENT:
+        try:
+            sending = decode_header(words[position])
+        except PlanError as error:
+            raise PlanError(f"word {position} of the segment, {error}") from None
+        if sending is None:
             return
-        if kind == HeaderKind.IMMD_DATA_METHOD:
-            yield Write(position - 1, subchannel, 4 * address, count)
-            continue
-        if position + count > len(words):
-            raise PlanError(f"the header at word {position - 1} sends {count} words, past the segment's end")
-        advances = _ADVANCES.get(kind, count)
-        for i in range(count):
-            yield Write(position + i, subchannel, 4 * (address + min(i, advances)), words[position + i])
-        position += count
+        subchannel, offsets, immediate = sending
+        if immediate is not None:
+            yield Write(position, subchannel, offsets[0], immediate)
+        elif position + len(offsets) >= len(words):
+            raise PlanError(
+                f"the header at word {position} sends {len(offsets)} words, past the segment's end"
+            )
+        else:
+            for offset in offsets:
+                position += 1
+                yield Write(position, subchannel, offset, words[position])
+        position += 1

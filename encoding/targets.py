@@ -43,6 +43,8 @@ class Bank0:
     Attributes:
         own_address: holds the device address of bank 0 + `own_address_bias`, for `__grid_constant__`.
         scratch_start: holds where, in the reserved KiB of shared memory, cooperative groups keep their state.
+        grid_workspace: holds the address of a cooperative launch's barrier, upper word first.
+        cluster_launch: holds 1 for a launch in clusters; `cluster_inverse` holds 1 / shape as three f32.
         cluster_mirror: code subtracts this, times SR_CgaSize, from some of the offsets.
     """
 
@@ -62,10 +64,31 @@ class Bank0:
     scratch_start: int
     memory_descriptor: int
     parameters: int
+    grid_workspace: int
+    cluster_launch: int | None = None
+    cluster_inverse: int | None = None
     cluster_dim: int | None = None
     cluster_count: int | None = None
     cluster_blocks: int | None = None
     cluster_mirror: int = 0
+
+
+@dataclass(frozen=True)
+class TensorSums:
+    """How tensor cores add up their products.
+
+    Attributes:
+        step_bytes: of a row of A, that one step takes.
+        kept_bits: below the largest term. Where 8-bit floats keep fewer, `fp8_bits` has their number, which
+            is also that of the sum's fraction.
+        least_exponent_f32: a floor under the largest term's exponent; likewise for a sum in f16.
+    """
+
+    step_bytes: int
+    kept_bits: int
+    fp8_bits: int | None
+    least_exponent_f32: int
+    least_exponent_f16: int
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -73,10 +96,15 @@ class Target(str):
     """What differs between GPUs. As a string it is the target's name, which is all that users need of it.
 
     Attributes:
+        chip: the card whose published figures stand for the target. `wholeprog.figures` has them.
         isa: the target whose instruction encodings this one shares.
         runs: the SM numbers of the cubins that it runs.
         spa_version: as sent with SET_SPA_VERSION, and as the kernel driver reports the SM version.
         sm_count: of the card named in `chip`. The launcher writes the real count when it loads an image.
+        barriers_per_sm: as cuda_occupancy.h has it. None where barriers do not limit the resident blocks.
+        max_cluster_blocks: 0 where there are no clusters.
+        fp64_cycles: for which a warp's double-precision instruction holds its unit.
+        host_wait: the method after which the channel has caught up with the compute engine.
         shared_base: the shared-memory offset at which a kernel's own data starts.
     """
 
@@ -95,6 +123,11 @@ class Target(str):
     warps_per_sm: int
     blocks_per_sm: int
     carveouts_kib: tuple[int, ...]
+    barriers_per_sm: int | None
+    max_cluster_blocks: int
+    fp64_cycles: int
+    tensor_sums: TensorSums
+    host_wait: str
     shared_base: int
     bank0: Bank0
 
@@ -126,6 +159,11 @@ SM86 = Target(
     warps_per_sm=48,
     blocks_per_sm=16,
     carveouts_kib=(0, 8, 16, 32, 64, 100),
+    barriers_per_sm=None,
+    max_cluster_blocks=0,
+    fp64_cycles=32,
+    tensor_sums=TensorSums(16, 24, 13, -132, -20),
+    host_wait="SET_REFERENCE",
     shared_base=0,
     bank0=Bank0(
         block_dim=0x00,
@@ -144,6 +182,7 @@ SM86 = Target(
         scratch_start=0x124,
         memory_descriptor=0x118,
         parameters=0x160,
+        grid_workspace=0x8C,
     ),
 )
 
@@ -176,6 +215,11 @@ SM90 = Target(
     warps_per_sm=64,
     blocks_per_sm=32,
     carveouts_kib=(0, 8, 16, 32, 64, 100, 132, 164, 196, 228),
+    barriers_per_sm=64,
+    max_cluster_blocks=8,
+    fp64_cycles=2,
+    tensor_sums=TensorSums(32, 25, None, -133, -21),
+    host_wait="WFI",
     shared_base=RESERVED_SHARED_BYTES,
     bank0=replace(
         SM86.bank0,
@@ -187,6 +231,9 @@ SM90 = Target(
         scratch_start=0x6C,
         memory_descriptor=0x208,
         parameters=0x210,
+        grid_workspace=0x44,
+        cluster_launch=0x140,
+        cluster_inverse=0x150,
         cluster_dim=0x144,
         cluster_count=0x15C,
         cluster_blocks=0x188,
@@ -209,6 +256,11 @@ SM121 = Target(
     warps_per_sm=48,
     blocks_per_sm=24,
     carveouts_kib=SM86.carveouts_kib,
+    barriers_per_sm=24,
+    max_cluster_blocks=8,
+    fp64_cycles=32,
+    tensor_sums=SM90.tensor_sums,
+    host_wait="WFI",
     shared_base=RESERVED_SHARED_BYTES,
     bank0=Bank0(
         block_dim=0x360,
@@ -227,6 +279,9 @@ SM121 = Target(
         scratch_start=0x27C,
         memory_descriptor=0x358,
         parameters=0x380,
+        grid_workspace=0x254,
+        cluster_launch=0x36C,
+        cluster_inverse=0x2B0,
         cluster_dim=0x2A0,
         cluster_count=0x2C0,
         cluster_blocks=0x2CC,
@@ -254,12 +309,27 @@ def warps_that_fit(registers: int) -> int:
     return REGISTERS_PER_SM // round_up(WARP_SIZE * max(registers, 1), 256) // 4 * 4
 
 
-def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: int) -> int:
-    """Blocks that one SM holds at once. `shared_bytes` includes the reserved KiB."""
+def residency_limits(
+    target: Target, threads: int, registers: int, shared_bytes: int, barriers: int = 1
+) -> dict[str, int]:
+    """The blocks that each resource of one SM has room for. `shared_bytes` includes the reserved KiB."""
     warps = round_up(threads, WARP_SIZE) // WARP_SIZE
-    by_shared = target.carveouts_kib[-1] * KIB // round_up(max(shared_bytes, 1), 128)
-    by_warps = min(target.warps_per_sm, warps_that_fit(registers)) // warps
-    return min(target.blocks_per_sm, by_warps, by_shared)
+    limits = {
+        "warps": target.warps_per_sm // warps,
+        "registers": warps_that_fit(registers) // warps,
+        "shared memory": target.carveouts_kib[-1] * KIB // round_up(max(shared_bytes, 1), 128),
+        "blocks": target.blocks_per_sm,
+    }
+    if barriers and target.barriers_per_sm:
+        limits["barriers"] = target.barriers_per_sm // barriers
+    return limits
+
+
+def resident_blocks(
+    target: Target, threads: int, registers: int, shared_bytes: int, barriers: int = 1
+) -> int:
+    """The blocks that one SM holds at once."""
+    return min(residency_limits(target, threads, registers, shared_bytes, barriers).values())
 
 
 def block_shared_bytes(kernel_bytes: int) -> int:

@@ -57,7 +57,9 @@ def encode_qmd(descriptor: Descriptor, target: Target) -> bytes:
         fields |= dict(zip(CLUSTER_FIELDS, descriptor.cluster, strict=True), QMD_TYPE=GRID_GPC_CGA)
 
     # The least carve-out holds one block; the preferred one holds as many as the SM otherwise could.
-    blocks = resident_blocks(target, prod(descriptor.block), descriptor.registers, descriptor.shared_bytes)
+    blocks = resident_blocks(
+        target, prod(descriptor.block), descriptor.registers, descriptor.shared_bytes, descriptor.barriers
+    )
     word = version.layout.pack(
         **fields,
         SASS_VERSION=target.sass_version,

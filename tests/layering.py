@@ -8,9 +8,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 LAYERS = (
-    "errors", "validation", "dtypes", "files", "cache", "encoding", "figures", "qmd", "regions", "device",
-    "simulator", "driver", "plan", "image", "realize", "compiler", "dsl", "runtime", "analysis", "kernels",
-    "tensor", "pytorch", "triton", "cuda", "testing", "cli",
+    "errors", "validation", "dtypes", "dlpack", "files", "cache", "encoding", "figures", "qmd", "regions",
+    "device", "findings", "simulator", "driver", "plan", "image", "realize", "compiler", "dsl", "runtime",
+    "analysis", "kernels", "tensor", "pytorch", "triton", "cuda", "testing", "selftest", "cli",
 )  # fmt: skip
 # A device sees bytes only.
 FORBIDDEN = {"simulator": {"regions"}, "driver": {"regions", "simulator"}}

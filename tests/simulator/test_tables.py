@@ -76,7 +76,7 @@ CORRUPTIONS = [
     ("program-address", lambda good: {"program_address": good.program_address + 256}),
     ("bad-qmd", lambda good: {"QMD_MAJOR_VERSION": 2}),
     ("bad-qmd", lambda good: {"SASS_VERSION": 0x75}),
-    ("bad-qmd", lambda good: {"grid_y": 0}),
+    ("bad-qmd", lambda good: {"block_y": 0}),
     ("bad-qmd", lambda good: {"block_z": 5}),
     ("bad-qmd", lambda good: {"dependent0_enable": 1, "dependent0_action": 4}),
 ]

@@ -5,11 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from wholeprog.encoding import targets
-from wholeprog.encoding.targets import KIB, WARP_SIZE, Target
+from wholeprog.encoding.targets import WARP_SIZE, Target
 from wholeprog.validation import checked_integer
-
-# By ISA, as cuda_occupancy.h has it. Before Hopper, barriers set no limit.
-_BARRIERS_PER_SM = {"sm_90": 64, "sm_121": 24}
 
 
 @dataclass(frozen=True)
@@ -39,14 +36,9 @@ def occupancy(
     barriers = checked_integer(barriers, "the barrier count", 0, targets.MAX_BARRIERS)
 
     warps = targets.round_up(threads, WARP_SIZE) // WARP_SIZE
-    limits = {
-        "warps": target.warps_per_sm // warps,
-        "registers": targets.warps_that_fit(registers) // warps,
-        "shared memory": target.carveouts_kib[-1] * KIB // targets.block_shared_bytes(shared_bytes),
-        "blocks": target.blocks_per_sm,
-    }
-    if barriers and target.isa in _BARRIERS_PER_SM:
-        limits["barriers"] = _BARRIERS_PER_SM[target.isa] // barriers
+    limits = targets.residency_limits(
+        target, threads, registers, targets.block_shared_bytes(shared_bytes), barriers
+    )
     blocks = min(limits.values())
     limiters = tuple(name for name, limit in limits.items() if limit == blocks)
     return Occupancy(blocks, blocks * warps, blocks * warps / target.warps_per_sm, limiters)

@@ -40,7 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     app.callback()(_root)
     for name in words[:1] if words and words[0] in COMMANDS else COMMANDS:
-        app.command(name)(import_module(f"wholeprog.cli.{name}").command)
+        module = import_module(f"wholeprog.cli.{name}")
+        app.command(name, context_settings=getattr(module, "SETTINGS", None))(module.command)
     try:
         app(words, prog_name="wholeprog")
     except BrokenPipeError:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from wholeprog.encoding import gpfifo, methods
-from wholeprog.encoding.methods import HEADER, METHODS, HeaderKind, Method, PcasAction, SemaphoreOperation
+from wholeprog.encoding.methods import METHODS, Method, PcasAction, SemaphoreOperation
 from wholeprog.encoding.targets import LOCAL_WINDOW_BYTES
-from wholeprog.simulator.commands.compute import MOST_IN_FLIGHT, ComputeEngine
+from wholeprog.errors import PlanError
+from wholeprog.simulator.commands.compute import ComputeEngine
+from wholeprog.simulator.commands.prefetch import Prefetcher
+from wholeprog.simulator.commands.uploads import Upload
 from wholeprog.simulator.engine.faults import Kind, faulted
 from wholeprog.simulator.engine.launches import NO_WINDOW, EngineState
 
@@ -19,6 +22,7 @@ Action: TypeAlias = Callable[[int], Iterator[None] | None]
 
 ACQUIRE_PATIENCE = 20.0  # seconds for the host to write a semaphore that the channel waits on
 _INSTRUCTION_CACHE = methods.INVALIDATE_SHADER_CACHES.layout["INSTRUCTION"].mask
+_SYNC = gpfifo.ENTRY["SYNC"].mask
 _SCHEDULING = {
     PcasAction.SCHEDULE,
     PcasAction.INVALIDATE_COPY_SCHEDULE,
@@ -42,6 +46,14 @@ _ENGINE_STATE = {
 }
 
 
+class _Header(NamedTuple):
+    """What a header does with each of its words. The last `inline` of them go to an upload, in one piece."""
+
+    actions: list[Action]
+    immediate: int | None
+    inline: int
+
+
 class Channel:
     """`put` is the host's index in the ring, and `get` the channel's."""
 
@@ -54,10 +66,18 @@ class Channel:
         self._latches_changed = False
         self._bound: set[int] = set()  # subchannels
         self._qmd: int | None = None
-        self._headers: dict[int, tuple[list[Action], int | None]] = {}
+        self._enabled = True  # launches are dropped while this is false
+        self._upload: Upload | None = None
+        self._prefetcher = Prefetcher(self._loader.memory, ring)
+        self._headers: dict[int, _Header] = {}
         self._actions: dict[Method, Action] = {
             methods.SEM_EXECUTE: self._execute_semaphore,
-            methods.WFI: self._wait,
+            methods.WFI: self._catch_up,
+            methods.SET_REFERENCE: self._catch_up,
+            methods.INVALIDATE_SKED_CACHES: lambda data: engine.qmds.invalidate(),
+            methods.SET_GLOBAL_RENDER_ENABLE_C: self._enable,
+            methods.LAUNCH_DMA: self._start_upload,
+            methods.LOAD_INLINE_DATA: lambda data: self._feed_upload(memoryview(data.to_bytes(4, "little"))),
             methods.WAIT_FOR_IDLE: self._wait,
             methods.INVALIDATE_SHADER_CACHES: self._invalidate_and_wait,
             methods.INVALIDATE_SHADER_CACHES_NO_WFI: self._invalidate,
@@ -71,16 +91,21 @@ class Channel:
         """Never ends. Yields when the engine's slice is over or only the host can act."""
         while True:
             while self.get != self.put:
-                entry, self.get = self._ring[self.get], (self.get + 1) % len(self._ring)
-                yield from self._walk(entry)
+                index, self.get = self.get, (self.get + 1) % len(self._ring)
+                yield from self._walk(index)
             yield from self.engine.drain()
             if self.engine.announced:  # the host may have seen it before it submits more
                 self.engine.order_all()
             if self.get == self.put:
                 yield
 
-    def _walk(self, entry: int) -> Iterator[None]:
+    def _walk(self, index: int) -> Iterator[None]:
+        entry = self._ring[index]
         address, size = gpfifo.segment_of(entry)
+        if index in self._prefetcher:
+            if entry & _SYNC:
+                yield from self.engine.drain()  # nothing orders them, but what they write must show
+            self._prefetcher.check(index, address)
         if size == 0:
             if opcode := gpfifo.ENTRY["GET_HI"].decode(entry):
                 raise faulted(Kind.BAD_PUSHBUFFER, f"the ring has a control entry with opcode {opcode}")
@@ -93,12 +118,12 @@ class Channel:
         while position < end:
             header = words[position]
             if header not in headers:
-                if HEADER["SEC_OP"].decode(header) == HeaderKind.END_PB_SEGMENT:
+                if (decoded := self._decode_header(header, address + 4 * position)) is None:
                     break
-                headers[header] = self._decode_header(header, address + 4 * position)
-            actions, immediate = headers[header]
+                headers[header] = decoded
+            actions, immediate, inline = headers[header]
             position += 1
-            if immediate is None and position + len(actions) > end:
+            if immediate is None and position + len(actions) + inline > end:
                 detail = f"the header at {address + 4 * position - 4:#x} sends words past its segment's end"
                 raise faulted(Kind.BAD_PUSHBUFFER, detail)
             for action in actions:
@@ -109,21 +134,24 @@ class Channel:
                     waiting = action(immediate)
                 if waiting:
                     yield from waiting
+            if inline:
+                self._feed_upload(words[position : position + inline])
+                position += inline
         if time.monotonic() > self.engine.deadline:
             yield
 
-    def _decode_header(self, header: int, address: int) -> tuple[list[Action], int | None]:
-        first, subchannel, count, kind = HEADER.unpack(header).values()
-        if header and (kind not in tuple(HeaderKind) or header & ~HEADER.mask):
-            raise faulted(
-                Kind.BAD_PUSHBUFFER, f"the word at {address:#x}, {header:#010x}, is no method header"
-            )
-        if kind == HeaderKind.IMMD_DATA_METHOD:
-            return [self._action_for(4 * first, subchannel)], count
-        advances = {HeaderKind.NON_INC_METHOD.value: 0, HeaderKind.ONE_INC.value: 1}.get(kind, count)
-        return [
-            self._action_for(4 * (first + min(index, advances)), subchannel) for index in range(count)
-        ], None
+    def _decode_header(self, header: int, address: int) -> _Header | None:
+        try:
+            sending = methods.decode_header(header)
+        except PlanError as error:
+            raise faulted(Kind.BAD_PUSHBUFFER, f"the word at {address:#x}, {error}") from None
+        if sending is None:
+            return None
+        subchannel, offsets, immediate = sending
+        actions = {offset: self._action_for(offset, subchannel) for offset in dict.fromkeys(offsets)}
+        in_bulk = immediate is None and offsets[-1:] == (methods.LOAD_INLINE_DATA.offset,)
+        inline = offsets.count(offsets[-1]) if in_bulk else 0
+        return _Header([actions[offset] for offset in offsets[: len(offsets) - inline]], immediate, inline)
 
     def _action_for(self, offset: int, subchannel: int) -> Action:
         if (method := METHODS.get(offset)) is None:
@@ -164,6 +192,29 @@ class Channel:
         yield from self.engine.drain()
         self.engine.order_all()
 
+    def _catch_up(self, data: int = 0) -> Iterator[None]:
+        """The waits of the compute class hold up the engine. This one holds up the channel too."""
+        yield from self._wait()
+        self._prefetcher.caught_up()
+
+    def _enable(self, data: int) -> None:
+        if data not in (0, 1):
+            raise faulted(Kind.BAD_METHOD, f"the software device does not implement render mode {data}")
+        self._enabled = bool(data)
+
+    def _start_upload(self, data: int) -> None:
+        if self._upload:
+            raise faulted(Kind.BAD_METHOD, "an upload was started before the last had all its words")
+        self._upload = Upload(self._loader.memory, self._latched, _fields(methods.LAUNCH_DMA, data))
+        self._prefetcher.read_ahead(self.get, self.put)
+
+    def _feed_upload(self, words: memoryview) -> None:
+        if self._upload is None:
+            raise faulted(Kind.BAD_METHOD, "inline data was sent before LAUNCH_DMA")
+        if self._upload.take(words):
+            self.engine.qmds.written(self._upload.address, self._upload.extent)
+            self._upload = None
+
     def _invalidate(self, data: int) -> None:
         self._loader.invalidations += data & _INSTRUCTION_CACHE
 
@@ -183,10 +234,12 @@ class Channel:
             return None
         if self._qmd is None:
             raise faulted(Kind.BAD_METHOD, "a launch was scheduled before SEND_PCAS_A named a QMD")
+        if not self._enabled:
+            return None
         if self._latches_changed:
             self._update_engine_state()
-        self.engine.sent.append(self._loader.fetch(self._qmd))
-        return self.engine.drain() if len(self.engine.sent) >= MOST_IN_FLIGHT else None
+        self._prefetcher.read_ahead(self.get, self.put)
+        return self.engine.send(self._qmd)
 
     def _update_engine_state(self) -> None:
         self._latches_changed = False
@@ -216,7 +269,7 @@ class Channel:
                 Kind.BAD_METHOD, f"the software device does not implement semaphore operation {operation}"
             )
         if fields["RELEASE_WFI"]:
-            yield from self._wait()
+            yield from self._catch_up()
         self.engine.write_semaphore(address, payload, size, stamped=bool(fields["RELEASE_TIMESTAMP"]))
 
     def _acquire(

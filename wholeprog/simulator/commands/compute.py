@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from wholeprog.device import Counters, RawFault
 from wholeprog.encoding.semaphores import SEMAPHORE_BYTES
 from wholeprog.qmd.descriptor import ReleaseSize
+from wholeprog.qmd.versions import RELEASE_COUNT
+from wholeprog.simulator.commands.qmd_cache import QmdCache
 from wholeprog.simulator.engine.counters import ModelledClock, counters_of
 from wholeprog.simulator.engine.execution import Execution, Host, Races
-from wholeprog.simulator.engine.faults import Kind, faulted
+from wholeprog.simulator.engine.faults import Faulted, Kind, faulted
 from wholeprog.simulator.engine.launches import Scheduled
 from wholeprog.simulator.engine.state import Watch
 
@@ -29,14 +31,18 @@ class _Chain:
 
 
 class ComputeEngine:
-    """Attributes:
-    deadline: when a generator of this class next yields, on `time.monotonic`'s clock.
-    announced: the end of a launch has been written to a semaphore since the last wait.
+    """Runs launches when something waits for them, and follows their chains of dependent QMDs.
+
+    Attributes:
+        deadline: when a generator of this class next yields, on `time.monotonic`'s clock.
+        announced: the end of a launch has been written to a semaphore since the last wait.
     """
 
     def __init__(self, host: Host) -> None:
         self.host, self.loader = host, host.loader
         self.sent: list[Scheduled] = []
+        self.qmds = QmdCache(self.loader.memory, self.loader.version)
+        self._live: set[int] = set()  # the QMDs that have been sent since the engine was last idle
         self.clock = ModelledClock(self.loader.target, self.loader.sm_count)
         self.deadline = 0.0
         self.announced = False
@@ -56,6 +62,33 @@ class ComputeEngine:
     def busy(self) -> bool:
         return bool(self.sent or self._running)
 
+    def send(self, qmd: int) -> Iterator[None] | None:
+        """Schedule a QMD. If the engine is full, the generator that makes room is returned."""
+        if qmd in self._live:
+            raise faulted(
+                Kind.BAD_QMD, "the QMD was sent again while its last launch may be running", qmd=qmd
+            )
+        self.qmds.read(qmd)
+        try:
+            self.sent.append(self.loader.fetch(qmd))
+        except Faulted:
+            if not self._is_empty(qmd):
+                raise
+        self._live.add(qmd)
+        return self.drain() if len(self._live) >= MOST_IN_FLIGHT else None
+
+    def _is_empty(self, qmd: int) -> bool:
+        """A grid of zero runs nothing. No source shows what becomes of its successor or its releases."""
+        version = self.loader.version
+        data = self.loader.memory.view(qmd, version.size)
+        word = int.from_bytes(data or b"", "little")
+        follows = ("dependent0_enable", *(f"release{index}_enable" for index in range(RELEASE_COUNT)))
+        return (
+            version.layout["QMD_MAJOR_VERSION"].decode(word) == version.major
+            and not all(version[f"grid_{axis}"].decode(word) for axis in "xyz")
+            and not any(version[quantity].decode(word) for quantity in follows)
+        )
+
     def drain(self) -> Iterator[None]:
         """Finish all that was sent, the latest first: a missing wait should change the result."""
         running = self._running
@@ -72,6 +105,9 @@ class ComputeEngine:
                 running.rotate()
             if time.monotonic() > self.deadline:
                 yield
+        if self._live:
+            self._live.clear()
+            self.qmds.notice_writes()
 
     def order_all(self) -> None:
         """Something has waited for every launch so far."""
@@ -90,6 +126,8 @@ class ComputeEngine:
         )
         self.sent.clear()
         self._running.clear()
+        self._live.clear()
+        self.qmds.clear()
         self.order_all()
         return position
 
@@ -138,6 +176,7 @@ class ComputeEngine:
         chain.length += 1
         if chain.length.bit_count() == 1:
             chain.landmark = successor
+        self.qmds.read(successor)
         chain.execution = self._start(self.loader.fetch(successor), cores[0].worker.chain_start)
 
     def _release(self, word: int, index: int) -> None:

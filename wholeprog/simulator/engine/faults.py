@@ -17,6 +17,8 @@ class Kind(StrEnum):
     BAD_QMD = "bad-qmd"
     PROGRAM_ADDRESS = "program-address"
     STALE_CODE = "stale-code"
+    STALE_QMD = "stale-qmd"
+    STALE_PUSHBUFFER = "stale-pushbuffer"
     REGISTER_COUNT = "register-count"
     BARRIER_COUNT = "barrier-count"
     SHARED_SIZE = "shared-size"

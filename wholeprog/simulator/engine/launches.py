@@ -304,7 +304,9 @@ class Loader:
         warps, shared = -(-threads // WARP_SIZE), descriptor.shared_bytes
         # Where a kernel's data starts at 0 the reserve is on top, and only code that asks can find it.
         on_top = self.target.shared_base == 0 and not program.finds_reserve()
-        resident = self.sm_count * targets.resident_blocks(self.target, threads, descriptor.registers, shared)
+        resident = self.sm_count * targets.resident_blocks(
+            self.target, threads, descriptor.registers, shared, descriptor.barriers
+        )
         low_bytes, high_bytes = round_up(low_bytes, 16), round_up(descriptor.local_bytes, 16)
         launch = Launch.host(
             records=ctypes.addressof(program.records),
