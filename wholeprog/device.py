@@ -25,16 +25,33 @@ class Usage(Enum):
     """What memory is for, from which a device decides where it lives."""
 
     DATA = "data"  # buffers and local-memory backing: the host only copies to and from it
-    TABLE = "table"  # code, parameters, QMDs and pushbuffers: the host writes it in place
+    TABLE = "table"  # code, parameters, QMDs and pushbuffers: the host copies them in once
+    STAGING = "staging"  # commands that the host writes in place
     SEMAPHORE = "semaphore"  # the host polls it
+
+
+class Switch(Enum):
+    """A way to undo one choice that has not met a GPU, in favour of what launchers that run on GPUs do."""
+
+    NO_SPA_VERSION = "no-spa-version"
+    NO_NULL_LOCAL_MEMORY = "no-null-local-memory"
+    SAME_ADDRESSES = "same-addresses"
+    BAR0_DOORBELL = "bar0-doorbell"
+    DEFAULT_PREEMPTION = "default-preemption"
+    HOST_TABLES = "host-tables"
+    HOST_BUFFERS = "host-buffers"
+    SINGLE_LINE_UPLOADS = "single-line-uploads"
 
 
 @dataclass(frozen=True)
 class DeviceFacts:
-    """Attributes:
-    name: the product, with nothing that identifies one card.
-    modelled: timestamps come from a model, not from a clock.
-    patience: the seconds that a wait with no stated time-out allows.
+    """What a device says of itself.
+
+    Attributes:
+        name: the product, with nothing that identifies one card.
+        modelled: timestamps come from a model, not from a clock.
+        patience: the seconds that a wait with no stated time-out allows.
+        switches: those that it was opened with. The launcher obeys the ones that concern commands.
     """
 
     kind: str
@@ -45,6 +62,7 @@ class DeviceFacts:
     ring_entries: int
     modelled: bool
     patience: float
+    switches: frozenset[Switch] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -58,6 +76,8 @@ class RawFault:
         pc: the device address of the instruction.
         address: the global address that was accessed. Other spaces are described in `detail`.
         other: the second party of a race.
+        operands: the thread's values of the registers that the instruction reads, such as ("R2", 0x10).
+        severity: "error"; or, for what the checks find that never stops a run, "warning" or "note".
     """
 
     kind: str
@@ -69,6 +89,8 @@ class RawFault:
     thread: tuple[int, int, int] | None = None
     address: int | None = None
     other: RawFault | None = None
+    operands: tuple[tuple[str, int], ...] = ()
+    severity: str = "error"
 
 
 @dataclass(frozen=True)
@@ -84,6 +106,8 @@ class Counters:
         distinct_sectors: the different sectors that the whole launch read, plus those that it wrote.
         flops: floating-point operations of active threads; a fused multiply-add is two.
         flops_by_kind: the same, by `figures.ARITHMETIC`, without zeros.
+        bank_conflicts: the extra passes that shared memory made for lanes that wanted different words of
+            one bank. A warp whose 32 lanes all do so adds 31.
     """
 
     instructions: Mapping[str, int]
@@ -99,6 +123,7 @@ class Counters:
     flops: int
     flops_by_kind: Mapping[str, int]
     modelled_nanoseconds: int
+    bank_conflicts: int = 0
 
 
 class Memory(Protocol):
@@ -111,7 +136,7 @@ class Memory(Protocol):
     def size(self) -> int: ...
 
     def view(self) -> memoryview:
-        """The bytes themselves, writable. Only TABLE and SEMAPHORE memory is sure to have a view."""
+        """The bytes themselves, writable. Only STAGING and SEMAPHORE memory is sure to have a view."""
 
     def write(self, offset: int, data: memoryview) -> None: ...
 
@@ -127,8 +152,11 @@ class RawDevice(Protocol):
     def free_bytes(self) -> int:
         """Memory that can still be mapped without harm."""
 
-    def map(self, address: int, size: int, usage: Usage) -> Memory:
-        """Back `size` bytes (at least one) at a GRANULE-aligned address in USER_ADDRESSES."""
+    def map(self, address: int, size: int, usage: Usage, backing: memoryview | None = None) -> Memory:
+        """Back `size` bytes (at least one) at a GRANULE-aligned address in USER_ADDRESSES.
+
+        `backing` is the caller's own memory, aligned to a page, for the device to use in place.
+        """
 
     def unmap(self, memory: Memory) -> None: ...
 

@@ -90,10 +90,11 @@ def test_a_stall_with_a_clean_notifier_times_out_and_the_device_goes_on(install,
 
 def test_a_wait_with_no_time_out_still_has_a_deadline(install):
     kernel = install(GB10)
-    with wp.Device(open_nvidia(patience=0.05)) as device:
+    with wp.Device(open_nvidia(patience=0.25)) as device:
+        program = device.load(counting(1, "sm_121"))
         kernel.gpu.stalled = True
-        with pytest.raises(wp.DeviceFault, match=r"within 0\.05 s"):
-            device.load(counting(1, "sm_121"))
+        with pytest.raises(wp.DeviceFault, match=r"within 0\.25 s"):
+            program.run()
     kernel.assert_clean()
 
 

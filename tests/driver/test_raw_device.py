@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import mmap
 import os
 import warnings
 from dataclasses import replace
@@ -61,7 +62,8 @@ def test_a_buffer_larger_than_the_window_uploads_and_reads_back(install):
     with pytest.raises(DeviceError, match="only be copied"):
         memory.view()
     table = device.map(BASE + GIB, 4 * MIB, Usage.TABLE)
-    assert len(table.view()) == 4 * MIB
+    table.write(0, data[: 4 * MIB].data)
+    assert np.array_equal(read(table), data[: 4 * MIB])
     device.close()
 
 
@@ -88,15 +90,44 @@ def test_the_copy_ring_wraps_and_takes_any_contiguous_array(install):
     device.close()
 
 
-def test_memory_is_placed_for_its_use(install):
-    kernel = install()
+@by_name
+def test_memory_is_placed_for_its_use(install, chip):
+    kernel = install(chip)
     device = open_nvidia()
     for index, usage in enumerate(Usage):
         device.map(BASE + index * GIB, 5 * MIB, usage)
-    data, table, semaphore = (kernel.spaces[0].ranges[BASE + index * GIB] for index in range(3))
-    assert data.pages.in_video_memory and data.pieces == [(0, 4 * MIB, 2 * MIB), (4 * MIB, MIB, 0x10000)]
-    assert table.pages.cpu_cached and semaphore.pages.cpu_cached
+    data, table, staging, semaphore = (kernel.spaces[0].ranges[BASE + index * GIB] for index in range(4))
+    for area in (data, table):
+        assert area.pages.in_video_memory == bool(chip.video_bytes) and area.pages.gpu_cached
+        assert area.pages.huge and area.pieces == [(0, 4 * MIB, 2 * MIB), (4 * MIB, MIB, 0x10000)]
+    for area in (staging, semaphore):
+        assert area.pages.cpu_cached and not area.pages.gpu_cached
     device.close()
+
+
+@by_name
+def test_a_buffer_takes_small_pages_where_no_huge_ones_are_left(install, chip):
+    kernel = install(chip)
+    kernel.rm.fragmented = True
+    device = open_nvidia()
+    assert not read(device.map(BASE, 5 * MIB, Usage.DATA)).any()
+    assert kernel.spaces[0].ranges[BASE].pages.gpu_cached
+    device.close()
+    kernel.assert_clean()
+
+
+@by_name
+def test_the_gpu_uses_the_callers_pages_in_place(install, chip):
+    kernel = install(chip, sandboxed=True)
+    device, pages = open_nvidia(), memoryview(mmap.mmap(-1, 3 * mmap.PAGESIZE))
+    memory = device.map(BASE, 5000, Usage.DATA, pages)
+    kernel.spaces[0].resolve(BASE + 4998, 2)[:] = b"in"
+    assert bytes(pages[4998:5000]) == bytes(read(memory, 4998)) == b"in"
+    for wrong in (pages[1:], pages[:100], pages.toreadonly()):
+        with pytest.raises(DeviceError, match="5,000 contiguous, writable bytes that start a page"):
+            device.map(BASE + GIB, 5000, Usage.DATA, wrong)
+    device.close()
+    kernel.assert_clean()
 
 
 @by_name
@@ -116,7 +147,7 @@ def test_mappings_hold_no_descriptors_and_are_all_given_back(install, chip):
 def test_use_after_unmap_or_close_is_an_error_and_no_crash(install, chip):
     kernel = install(chip)
     device = open_nvidia()
-    data, table = device.map(BASE, 8, Usage.DATA), device.map(BASE + GRANULE, 8, Usage.TABLE)
+    data, table = device.map(BASE, 8, Usage.DATA), device.map(BASE + GRANULE, 8, Usage.STAGING)
     view, ring = table.view(), device.ring
     device.unmap(data)
     device.unmap(data)
@@ -178,7 +209,7 @@ def test_free_memory_follows_video_memory_or_on_gb10_the_hosts(install):
         install(chip)
         device = open_nvidia()
         free = device.free_bytes()
-        assert expected - MIB < free <= expected
+        assert expected - 6 * MIB < free <= expected
         device.map(BASE, 16 * MIB, Usage.DATA)
         assert device.free_bytes() == free - 16 * MIB
         device.close()
@@ -303,11 +334,11 @@ def test_the_override_does_not_touch_a_known_branch(install):
     open_nvidia(assume_branch=610).close()
 
 
-def test_a_driver_that_does_not_answer_for_its_version_is_still_named(install):
-    kernel = install(release="700.12.01")
-    kernel.sizes = replace(kernel.sizes, version=2048)
+def test_an_unknown_branch_is_named_and_can_be_overridden_inside_gvisor(install):
+    install(release="700.12.01", sandboxed=True)
     with pytest.raises(DeviceError, match=r"driver 700\.12\.01 is not of a known branch"):
         open_nvidia()
+    open_nvidia(assume_branch=610).close()
 
 
 @pytest.mark.parametrize(
@@ -349,7 +380,7 @@ def life_of_a_device(kernel):
     device = open_nvidia()
     try:
         device.free_bytes()
-        for index, usage in enumerate((Usage.DATA, Usage.TABLE)):
+        for index, usage in enumerate((Usage.DATA, Usage.STAGING)):
             before = kernel.holdings()
             try:
                 memory = device.map(BASE + index * GIB, 2 * MIB + 1, usage)
@@ -399,8 +430,10 @@ def test_a_failure_at_each_call_is_clear_and_leaks_nothing(install, chip, failur
         survived += not messages
         if failure != "ctrl-c":
             assert all(any(word in text for word in ("NV", "UVM_", "/dev/", "/proc/")) for text in messages)
-    # Asking for the version has a fall-back; the two debuggers and their two reads are optional.
-    assert survived == (0 if failure == "ctrl-c" else 5)
+    # Optional are the clocks, the two reads of a fault's details, and for each of two groups the debugger,
+    # its mask and preemption. The four calls that get a buffer in huge pages have a fall-back, and
+    # on GB10 so has the reading of free memory before them.
+    assert survived == (0 if failure == "ctrl-c" else 1 + 2 + 2 * 3 + 4 + (chip is GB10))
 
 
 @pytest.mark.parametrize("request_number", [0x30000001, 0x4B, 0x25, 0x19, 0x49, 0x21, 0x1B])

@@ -227,6 +227,7 @@ def test_memory_comes_back_when_a_program_is_dropped(basics, device):
     "layout",
     [wp.Layout(), wp.Layout(program_base=0x100, qmd_base=0x10_0000, buffers={"out": 0x7000_0000_0100})],
 )
+@pytest.mark.filterwarnings("ignore:the layout pins")
 def test_everything_that_holds_an_address_moves_to_another_card(probes, target, layout):
     out, x, y = (
         wp.Buffer("out", np.int32, 2),

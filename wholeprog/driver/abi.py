@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from wholeprog.driver.cstruct import I32, U8, U16, U32, U64, CStruct, CType, array, blob, c_struct
+from wholeprog.driver.cstruct import I32, U8, U16, U32, U64, CType, array, blob, c_struct
 
 # Branches whose headers these layouts were compared with.
 BRANCHES = (535, 545, 550, 555, 560, 565, 570, 575, 580, 590, 595, 610)
@@ -17,6 +17,11 @@ CARD_INFO = c_struct(
     "nv_ioctl_card_info_t", valid=U8, pci_info=PCI_INFO, gpu_id=U32, interrupt_line=U16, reg_address=U64,
     reg_size=U64, fb_address=U64, fb_size=U64, minor_number=U32, dev_name=blob(10))
 REGISTER_FD = c_struct("nv_ioctl_register_fd_t", ctl_fd=I32)
+API_VERSION = c_struct("nv_ioctl_rm_api_version_t", cmd=U32, reply=U32, versionString=blob(64))
+DESCRIBE = c_struct(
+    "NVOS02_PARAMETERS", hRoot=HANDLE, hObjectParent=HANDLE, hObjectNew=HANDLE, hClass=U32, flags=U32,
+    pMemory=POINTER, limit=U64, status=U32)
+DESCRIBE_WITH_FD = c_struct("nv_ioctl_nvos02_parameters_with_fd", params=DESCRIBE, fd=I32)
 FREE = c_struct("NVOS00_PARAMETERS", hRoot=HANDLE, hObjectParent=HANDLE, hObjectOld=HANDLE, status=U32)
 ALLOC = c_struct(
     "NVOS21_PARAMETERS", hRoot=HANDLE, hObjectParent=HANDLE, hObjectNew=HANDLE, hClass=U32,
@@ -40,6 +45,7 @@ CHANNEL_GROUP = c_struct(
 CONTEXT_SHARE = c_struct("NV_CTXSHARE_ALLOCATION_PARAMETERS", hVASpace=HANDLE, flags=U32, subctxId=U32)
 DEBUGGER = c_struct(
     "NV83DE_ALLOC_PARAMETERS", hDebuggerClient_Obsolete=HANDLE, hAppClient=HANDLE, hClass3dObject=HANDLE)
+USERMODE = c_struct("NV_HOPPER_USERMODE_A_PARAMS", bBar1Mapping=U8, bPriv=U8)
 NOTIFICATION = c_struct("NvNotification", timeStamp=array(U32, 2), info32=U32, info16=U16, status=U16)
 
 # Parameters of controls.
@@ -56,6 +62,11 @@ GR_INFO = c_struct(
 TPC_MASK = c_struct("NV2080_CTRL_GR_GET_TPC_MASK_PARAMS", grRouteInfo=ROUTE_INFO, gpcId=U32, tpcMask=U32)
 GID_INFO = c_struct("NV2080_CTRL_GPU_GET_GID_INFO_PARAMS", index=U32, flags=U32, length=U32, data=blob(256))
 SUBMIT_TOKEN = c_struct("NVC36F_CTRL_CMD_GPFIFO_GET_WORK_SUBMIT_TOKEN_PARAMS", workSubmitToken=U32)
+PERF_BOOST = c_struct("NV2080_CTRL_PERF_BOOST_PARAMS", flags=U32, duration=U32)
+PREEMPTION_MODE = c_struct(
+    "NV2080_CTRL_GR_SET_CTXSW_PREEMPTION_MODE_PARAMS", flags=U32, hChannel=HANDLE, gfxpPreemptMode=U32,
+    cilpPreemptMode=U32, grRouteInfo=ROUTE_INFO)
+EXCEPTION_MASK = c_struct("NV83DE_CTRL_DEBUG_SET_EXCEPTION_MASK_PARAMS", exceptionMask=U32)
 SMS_PER_READ = 100
 SM_ERROR = c_struct(
     "NV83DE_SM_ERROR_STATE_REGISTERS", hwwGlobalEsr=U32, hwwWarpEsr=U32, hwwWarpEsrPc=U32,
@@ -101,11 +112,7 @@ class Layouts:
         def before(first_without: Release, kind: CType) -> CType | None:
             return kind if release < first_without else None
 
-        text, descriptor = blob(256), blob(24, alignment=8)
-        self.build_version: CStruct = c_struct(
-            "NV0000_CTRL_SYSTEM_GET_BUILD_VERSION_V2_PARAMS", driverVersionBuffer=text, versionBuffer=text,
-            driverBranch=since((560,), text), titleBuffer=text, changelistNumber=U32,
-            officialChangelistNumber=U32)
+        descriptor = blob(24, alignment=8)
         self.name = c_struct(
             "NV2080_CTRL_GPU_GET_NAME_STRING_PARAMS", gpuNameStringFlags=U32,
             gpuNameString=blob(64 if release >= (595,) else 128))

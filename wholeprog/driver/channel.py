@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import time
 from contextlib import suppress
+from dataclasses import dataclass
 
+from wholeprog.device import Switch
 from wholeprog.driver import abi, memory, system
 from wholeprog.driver.constants import Class, Control
 from wholeprog.driver.gpu import USERMODE_CLASSES, Gpu
-from wholeprog.driver.uvm import AddressSpace
+from wholeprog.driver.uvm import UvmAddressSpace
 from wholeprog.encoding.targets import round_up
 from wholeprog.errors import DeviceError
 
@@ -18,17 +21,27 @@ NOTIFIER_BYTES, NOTIFIER_STATUS = 0x1000, 14
 CONTEXT_BYTES = 1 << 30  # only addresses; tinygrad's 64 MiB are enough for the GPUs that it runs on
 GRAPHICS_ENGINE = 1
 ASYNCHRONOUS_SUBCONTEXT = 1
+RING_AGAIN_SECONDS = 0.02
+# Both as the CUDA driver sends them. Without bit 0, the debugger leaves fatal exceptions to the driver's
+# recovery, which is what writes the notifier.
+EXCEPTIONS_BUT_FATAL = 0x3A
+SET_COMPUTE_PREEMPTION, AT_ANY_INSTRUCTION = 1, 2
 
 
-def map_doorbell(gpu: Gpu, undo: system.Undo) -> memoryview:
+def map_doorbell(gpu: Gpu, switches: frozenset[Switch], undo: system.Undo) -> memoryview:
     """The one 32-bit register to which every channel's token is written."""
-    usermode = gpu.client.allocate(gpu.subdevice, gpu.choose_class("doorbell", USERMODE_CLASSES))
+    kind = gpu.choose_class("doorbell", USERMODE_CLASSES)
+    # From Hopper on, a write through BAR0 can overtake GPPut's through BAR1. This page cannot be read.
+    through_bar1 = kind is Class.HOPPER_USERMODE_A and Switch.BAR0_DOORBELL not in switches
+    usermode = gpu.client.allocate(
+        gpu.subdevice, kind, abi.USERMODE.build(bBar1Mapping=1) if through_bar1 else b""
+    )
     mapping = gpu.client.map(gpu.device, usermode, USERMODE_BYTES, gpu.card.node)
     undo.add(mapping.close)
     return mapping.view[USERMODE_DOORBELL : USERMODE_DOORBELL + 4].cast("I")
 
 
-class Channel:
+class GpuChannel:
     """The memory of a channel, which outlasts the driver's object: that is made anew after a fault."""
 
     def __init__(
@@ -53,8 +66,9 @@ class Channel:
         self._status = self._notifier.view[NOTIFIER_STATUS : NOTIFIER_STATUS + 2].cast("H")
         self._token: int | None = None
         self.handle = self.engine_handle = 0
+        self.submitted_at = self._rang_again_at = time.monotonic()
 
-    def start(self, group: int, context_share: int, space: AddressSpace, undo: system.Undo) -> None:
+    def start(self, group: int, context_share: int, space: UvmAddressSpace, undo: system.Undo) -> None:
         client = self._client
         for word in range(len(self._userd)):
             self._userd[word] = 0
@@ -89,6 +103,13 @@ class Channel:
         self._userd[USERD_PUT // 4] = put % len(self.ring)
         system.fence()
         self._doorbell[0] = self._token
+        self.submitted_at = time.monotonic()
+
+    def ring_again_if_stalled(self) -> None:
+        """While the host waits. A doorbell that was lost is made good, and a needless one does no harm."""
+        now = time.monotonic()
+        if self._token is not None and now - max(self.submitted_at, self._rang_again_at) > RING_AGAIN_SECONDS:
+            self._doorbell[0], self._rang_again_at = self._token, now
 
     def xid(self) -> int | None:
         """The error that stopped the channel. Only the first slot counts: the second holds the token."""
@@ -98,8 +119,29 @@ class Channel:
         return int(abi.NOTIFICATION.parse(bytes(self._notifier.view[: abi.NOTIFICATION.size])).info32)
 
 
-def start_group(gpu: Gpu, space: AddressSpace, channels: list[Channel], undo: system.Undo) -> int | None:
-    """Start channels that share a context, and so a fault. Returns a debugger for the first, if allowed."""
+@dataclass(frozen=True)
+class Group:
+    """Channels that share a context, and so a fault, and what the driver granted them.
+
+    Attributes:
+        debugger: the object that adds detail to a fault of the first channel, if one was allowed.
+        defers_faults: the debugger could not be told to leave fatal exceptions alone, so they stop the SMs
+            and write no notifier.
+        preemptible: kernels can be preempted at any instruction.
+    """
+
+    debugger: int | None
+    defers_faults: bool
+    preemptible: bool
+
+
+def start_group(
+    gpu: Gpu,
+    space: UvmAddressSpace,
+    channels: list[GpuChannel],
+    switches: frozenset[Switch],
+    undo: system.Undo,
+) -> Group:
     client = gpu.client
     parameters = abi.CHANNEL_GROUP.build(engineType=GRAPHICS_ENGINE)
     group = client.allocate(gpu.device, Class.KEPLER_CHANNEL_GROUP_A, parameters)
@@ -113,5 +155,19 @@ def start_group(gpu: Gpu, space: AddressSpace, channels: list[Channel], undo: sy
         parameters = abi.DEBUGGER.build(hAppClient=client.handle, hClass3dObject=channels[0].engine_handle)
         debugger = client.allocate(gpu.device, Class.GT200_DEBUGGER, parameters)
         undo.add(client.free, gpu.device, debugger)
+    defers_faults = debugger is not None and not client.try_control(
+        debugger,
+        Control.NV83DE_CTRL_CMD_DEBUG_SET_EXCEPTION_MASK,
+        abi.EXCEPTION_MASK,
+        exceptionMask=EXCEPTIONS_BUT_FATAL,
+    )
     client.control(group, Control.NVA06C_CTRL_CMD_GPFIFO_SCHEDULE, client.layouts.schedule, bEnable=1)
-    return debugger
+    preemptible = Switch.DEFAULT_PREEMPTION not in switches and client.try_control(
+        gpu.subdevice,
+        Control.NV2080_CTRL_CMD_GR_SET_CTXSW_PREEMPTION_MODE,
+        abi.PREEMPTION_MODE,
+        flags=SET_COMPUTE_PREEMPTION,
+        hChannel=group,
+        cilpPreemptMode=AT_ANY_INSTRUCTION,
+    )
+    return Group(debugger, defers_faults, preemptible)

@@ -1,7 +1,8 @@
-"""Moves bytes to and from video memory with the copy engine.
+"""Moves bytes to and from the GPU's own memory with the copy engine.
 
-The CPU's window on video memory is often only 256 MiB, and every read through it crosses the bus. So data
-passes through two staging slots in system memory: the CPU works on one while the GPU works on the other.
+The CPU's window on video memory is often only 256 MiB, and every read through it crosses the bus. GB10 has
+no video memory, but the CPU does not see what the GPU's L2 holds of system memory, and the copy engine does.
+So data passes through two uncached staging slots: the CPU works on one while the GPU works on the other.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import array
 import time
 
 from wholeprog.driver import memory, system
-from wholeprog.driver.channel import Channel
+from wholeprog.driver.channel import GpuChannel
 from wholeprog.driver.faults import explain_xid
 from wholeprog.encoding.gpfifo import gpfifo_entry
 from wholeprog.errors import DeviceError
@@ -43,7 +44,7 @@ class Copier:
     """Every operation has ended by the time it returns."""
 
     def __init__(
-        self, channel: Channel, allocator: memory.Allocator, patience: float, undo: system.Undo
+        self, channel: GpuChannel, allocator: memory.Allocator, patience: float, undo: system.Undo
     ) -> None:
         self._channel, self._patience = channel, patience
         self._commands = allocator.allocate_private(SEMAPHORE_OFFSET + 16, memory.SYSTEM, undo)
@@ -124,8 +125,9 @@ class Copier:
         started = time.monotonic()
         while self._outstanding() > outstanding:
             if (xid := self._channel.xid()) is not None:
-                raise DeviceError(f"a copy to or from video memory failed: {explain_xid(xid).detail}")
+                raise DeviceError(f"a copy to or from the GPU failed: {explain_xid(xid).detail}")
             if time.monotonic() - started > self._patience:
-                raise DeviceError(f"a copy to or from video memory did not end in {self._patience:g} seconds")
+                raise DeviceError(f"a copy to or from the GPU did not end in {self._patience:g} seconds")
+            self._channel.ring_again_if_stalled()
             system.pause(started)
         system.fence()

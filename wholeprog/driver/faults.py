@@ -14,14 +14,12 @@ from wholeprog.errors import DeviceError
 COPY_ENGINE_ERROR = ("copy-engine", "the copy engine rejected a transfer")
 MEMORY_ERROR = ("hardware", "the GPU's memory had an uncorrectable error")
 FIRMWARE_ERROR = ("hardware", "the GPU's firmware failed or stopped answering")
-# From nverror.h: the kind of fault, and what it means here.
+# From nverror.h, and NVIDIA's Xid catalogue for 109: the kind of fault, and what it means here.
 XIDS = {
     13: ("exception", "the compute engine raised an exception, on a bad instruction, access or QMD"),
     31: ("out-of-bounds", "the GPU touched an address that is not mapped"),
     32: ("bad-pushbuffer", "a pushbuffer or ring entry is malformed"),
-    39: COPY_ENGINE_ERROR,
-    40: COPY_ENGINE_ERROR,
-    41: COPY_ENGINE_ERROR,
+    **dict.fromkeys((39, 40, 41, 70, 71, 72, 75, 76, 77, 85), COPY_ENGINE_ERROR),  # one for each engine
     43: ("exception", "the channel was stopped after an error in its own work"),
     44: ("hardware", "the compute engine faulted while switching contexts"),
     45: ("removed", "the driver removed the channel, as it does after another error or a reset"),
@@ -30,6 +28,7 @@ XIDS = {
     79: ("hardware", "the GPU has fallen off the bus"),
     94: MEMORY_ERROR,
     95: MEMORY_ERROR,
+    109: ("timeout", "the work could not be preempted in time when another process wanted the GPU"),
     119: FIRMWARE_ERROR,
     120: FIRMWARE_ERROR,
 }

@@ -14,6 +14,7 @@ from wholeprog.errors import DeviceError
 
 MOST_CARDS = 64  # the array must be at least as long as the host has GPUs
 BINARY_UUID = 2
+BOOST_TO_MAX_FOR_CUDA, UNTIL_CLEARED = 0x12, 0xFFFF_FFFF
 GB10 = (0x1B0, 0xB)  # architecture and implementation; NVIDIA's sources call the chip GB20B
 # The headers have SM versions for 12.0 and 12.1, though GB202 and GB10 both report 10.4 today.
 OTHER_SM_VERSIONS = {SM120.name: 0x0C00, SM121.name: 0x0C01}
@@ -57,7 +58,7 @@ class Gpu:
 
     def __init__(self, client: rm.Client, card: Card, undo: system.Undo) -> None:
         self.client, self.card = client, card
-        client.open_node(card.node, undo)  # the right to allocate the device, for as long as it stays open
+        self.node = client.open_node(card.node, undo)  # while open, it is the right to allocate the device
         command = Control.NV0000_CTRL_CMD_GPU_GET_ID_INFO_V2
         instance = client.control(client.handle, command, abi.ID_INFO, gpuId=card.gpu_id).deviceInstance
         parameters = abi.DEVICE.build(deviceId=instance, hClientShare=client.handle)
@@ -135,6 +136,16 @@ class Gpu:
                 return choice
         names = ", ".join(choice.name for choice in wanted)
         raise DeviceError(f"{self.name} has none of the known {purpose} classes ({names})")
+
+    def raise_clocks(self) -> bool:
+        """Without this a GPU may stay at its idle clocks. The request ends with the client."""
+        return self.client.try_control(
+            self.subdevice,
+            Control.NV2080_CTRL_CMD_PERF_BOOST,
+            abi.PERF_BOOST,
+            flags=BOOST_TO_MAX_FOR_CUDA,
+            duration=UNTIL_CLEARED,
+        )
 
     def uuid(self) -> bytes:
         command = Control.NV2080_CTRL_CMD_GPU_GET_GID_INFO

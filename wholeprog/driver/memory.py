@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import mmap
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from wholeprog.device import GRANULE, USER_ADDRESSES
 from wholeprog.driver import nodes, system
 from wholeprog.driver.constants import Class
 from wholeprog.driver.gpu import Gpu
-from wholeprog.driver.uvm import HUGE_PAGE, AddressSpace
-from wholeprog.encoding.targets import round_up
+from wholeprog.driver.uvm import HUGE_PAGE, UvmAddressSpace
+from wholeprog.encoding.targets import ADDRESS_LIMIT, round_up
 from wholeprog.errors import DeviceError
 
 # The driver pins system memory, so using it up can freeze the machine before the OOM killer can act.
@@ -32,7 +34,7 @@ HUGE_IS_2MB = 1 << 20
 
 
 @dataclass(frozen=True)
-class Placement:
+class MemoryKind:
     """Where memory lives and how it is cached, as the driver is asked for it."""
 
     kind: Class
@@ -47,7 +49,7 @@ class Placement:
         return self.kind is Class.NV01_MEMORY_LOCAL_USER
 
 
-SYSTEM = Placement(
+SYSTEM = MemoryKind(
     Class.NV01_MEMORY_SYSTEM,
     TYPE_IMAGE,
     USUAL_FLAGS,
@@ -56,7 +58,7 @@ SYSTEM = Placement(
 )
 # What the kernel writes too: this type gives it a mapping of its own.
 SYSTEM_CONTROL = replace(SYSTEM, type=TYPE_NOTIFIER, attr=SYSTEM.attr & ~CPU_CACHED)
-VIDEO = Placement(
+VIDEO = MemoryKind(
     Class.NV01_MEMORY_LOCAL_USER,
     TYPE_IMAGE,
     USUAL_FLAGS | PERSISTENT_VIDMEM,
@@ -65,12 +67,19 @@ VIDEO = Placement(
 )
 VIDEO_CONTROL = replace(VIDEO, attr=CONTIGUOUS)
 VIDEO_HUGE = replace(VIDEO, attr=VIDEO.attr | PAGES_HUGE, attr2=VIDEO.attr2 | HUGE_IS_2MB, page=HUGE_PAGE)
+# GB10's stand-in for video memory. The GPU's L2 holds it, so the CPU must never read or write it directly.
+SYSTEM_CACHED = replace(SYSTEM, attr=LOCATION_PCI | ALLOW_NONCONTIGUOUS, attr2=VIDEO.attr2)
+SYSTEM_HUGE = replace(
+    SYSTEM_CACHED, attr=SYSTEM_CACHED.attr | PAGES_HUGE, attr2=VIDEO_HUGE.attr2, page=HUGE_PAGE
+)
 
 
 @dataclass(frozen=True)
-class Allocation:
-    """Attributes:
-    view: the CPU's mapping, of whole granules; empty if it has none.
+class GpuAllocation:
+    """Memory that the GPU has mapped, and how to give it back.
+
+    Attributes:
+        view: the CPU's mapping; empty if it has none.
     """
 
     address: int
@@ -95,10 +104,27 @@ def free_bytes(gpu: Gpu) -> int:
     return free_host_bytes()
 
 
+# The allocators that map memory for the CPU at the GPU's addresses. There is room for one in a process.
+_mirroring: set[Allocator] = set()
+
+
 class Allocator:
-    def __init__(self, gpu: Gpu, space: AddressSpace) -> None:
+    """Gets memory from the driver, and maps it into the GPU's address space."""
+
+    def __init__(self, gpu: Gpu, space: UvmAddressSpace) -> None:
         self._gpu, self._space = gpu, space
         self._next_private = USER_ADDRESSES.stop
+
+    def use_same_addresses(self, undo: system.Undo) -> None:
+        """From now on, the CPU sees memory at the address that it has on the GPU."""
+        if _mirroring:
+            raise DeviceError("only one device at a time can be open with the switch same-addresses")
+        try:
+            system.reserve(range(USER_ADDRESSES.start, ADDRESS_LIMIT))
+        except OSError as error:
+            raise DeviceError(f"cannot keep the GPU's addresses free on the CPU: {error.strerror}") from None
+        undo.add(_mirroring.discard, self)
+        _mirroring.add(self)
 
     def private_addresses(self, size: int) -> range:
         """Addresses that no plan can use, followed by a gap."""
@@ -106,13 +132,36 @@ class Allocator:
         self._next_private = round_up(start + size + 1, HUGE_PAGE)
         return range(start, start + size)
 
-    def allocate_private(self, size: int, placement: Placement, undo: system.Undo) -> Allocation:
+    def allocate_private(self, size: int, placement: MemoryKind, undo: system.Undo) -> GpuAllocation:
         allocation = self.allocate(self.private_addresses(size).start, size, placement, visible=True)
         undo.add(allocation.undo.run)
         return allocation
 
-    def allocate(self, address: int, size: int, placement: Placement, *, visible: bool) -> Allocation:
-        """System memory comes back zeroed. Video memory does not, since the CPU may not reach it."""
+    def allocate_for_gpu(self, address: int, size: int) -> GpuAllocation:
+        """The memory that is fastest for kernels. It is not zeroed, and only the copy engine reaches it."""
+        small, huge = (VIDEO, VIDEO_HUGE) if self._gpu.has_video_memory else (SYSTEM_CACHED, SYSTEM_HUGE)
+        if size >= HUGE_PAGE:
+            with suppress(DeviceError):  # a host that has run for long may have no huge pages left
+                return self.allocate(address, size, huge, visible=False)
+        return self.allocate(address, size, small, visible=False)
+
+    def adopt(self, address: int, size: int, backing: memoryview) -> GpuAllocation:
+        """Map the process's own pages, which must stay where they are until they are given back."""
+        gpu, undo = self._gpu, system.Undo()
+        usable = not backing.readonly and backing.c_contiguous and backing.nbytes >= size
+        if not usable or system.address_of(backing) % mmap.PAGESIZE:
+            raise DeviceError(
+                f"the host memory must be {size:,} contiguous, writable bytes that start a page"
+            )
+        pages = round_up(size, mmap.PAGESIZE)
+        with undo.on_failure():
+            handle = gpu.client.pin(gpu.node, gpu.device, system.address_of(backing), pages)
+            undo.add(gpu.client.free, gpu.device, handle)
+            self._space.map(address, pages, handle, undo)
+        return GpuAllocation(address, handle, backing.cast("B"), undo)
+
+    def allocate(self, address: int, size: int, placement: MemoryKind, *, visible: bool) -> GpuAllocation:
+        """System memory that is visible to the CPU comes back zeroed."""
         size = round_up(size, GRANULE)  # also a whole number of CPU pages, which are 64 KiB on some hosts
         if not placement.in_video_memory and size > (free := free_host_bytes()):
             raise DeviceError(f"{size:,} bytes of system memory are needed, and only {free:,} can be spared")
@@ -121,11 +170,11 @@ class Allocator:
             parameters = self._parameters(round_up(size, placement.page), placement)
             handle = client.allocate(self._gpu.device, placement.kind, parameters)
             undo.add(client.free, self._gpu.device, handle)
-            view = self._map_for_cpu(handle, size, placement, undo) if visible else memoryview(b"")
+            view = self._map_for_cpu(handle, address, size, placement, undo) if visible else memoryview(b"")
             self._space.map(address, size, handle, undo)
-        return Allocation(address, handle, view, undo)
+        return GpuAllocation(address, handle, view, undo)
 
-    def _parameters(self, size: int, placement: Placement) -> bytes:
+    def _parameters(self, size: int, placement: MemoryKind) -> bytes:
         client = self._gpu.client
         return client.layouts.memory.build(
             owner=client.handle,
@@ -139,10 +188,12 @@ class Allocator:
             limit=size - 1,
         )
 
-    def _map_for_cpu(self, handle: int, size: int, placement: Placement, undo: system.Undo) -> memoryview:
+    def _map_for_cpu(
+        self, handle: int, address: int, size: int, placement: MemoryKind, undo: system.Undo
+    ) -> memoryview:
         gpu = self._gpu
         node = gpu.card.node if placement.in_video_memory else nodes.CONTROL_NODE
-        mapping = gpu.client.map(gpu.device, handle, size, node)
+        mapping = gpu.client.map(gpu.device, handle, size, node, address if self in _mirroring else None)
         undo.add(mapping.close)
         if not placement.in_video_memory:
             mapping.clear()  # the driver does too, unless a module option says otherwise

@@ -5,17 +5,32 @@ from __future__ import annotations
 import os
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from wholeprog.device import GRANULE, USER_ADDRESSES, Counters, DeviceFacts, Memory, RawFault, Usage
+from wholeprog.device import GRANULE, USER_ADDRESSES, Counters, DeviceFacts, Memory, RawFault, Switch, Usage
 from wholeprog.driver import channel, copier, faults, memory, rm, system
 from wholeprog.driver.constants import Class
 from wholeprog.driver.gpu import COPY_CLASSES, Gpu, list_cards
-from wholeprog.driver.uvm import HUGE_PAGE, AddressSpace
+from wholeprog.driver.uvm import UvmAddressSpace
 from wholeprog.encoding.targets import Target, find_target, round_up
 from wholeprog.errors import DeviceError
 
 RING_SIZES = tuple(1 << bits for bits in range(3, 21))
+SWITCHES_VARIABLE = "WHOLEPROG_NVIDIA_SWITCHES"
+SM_CHECK_SECONDS = 0.1  # between readings of the SMs' error states, where no notifier would tell of them
+
+
+def read_switches(given: Iterable[str | Switch] | None = None) -> frozenset[Switch]:
+    """The switches of these names, or of those in the environment. One string may list several, by commas."""
+    given = os.environ.get(SWITCHES_VARIABLE, "") if given is None else given
+    texts = [
+        each.value if isinstance(each, Switch) else str(each)
+        for each in ([given] if isinstance(given, str) else given)
+    ]
+    names, known = ",".join(texts).replace(",", " ").split(), [switch.value for switch in Switch]
+    if unknown := [name for name in names if name not in known]:
+        raise DeviceError(f"there is no switch {unknown[0]!r}; the switches are {', '.join(known)}")
+    return frozenset(map(Switch, names))
 
 
 def open_nvidia(
@@ -25,6 +40,7 @@ def open_nvidia(
     ring_entries: int = 1024,
     patience: float = 60.0,
     assume_branch: int | None = None,
+    switches: Iterable[str | Switch] | None = None,
 ) -> NvidiaDevice:
     """Open a GPU through NVIDIA's kernel driver.
 
@@ -35,7 +51,10 @@ def open_nvidia(
         patience: the seconds that a wait with no stated time-out allows.
         assume_branch: the known driver branch whose layouts to try if the driver's own is unknown. The
             environment variable WHOLEPROG_NVIDIA_BRANCH says the same.
+        switches: the names of choices to undo, for finding out why a GPU misbehaves. The default is the
+            environment variable WHOLEPROG_NVIDIA_SWITCHES.
     """
+    chosen = read_switches(switches)
     wanted = None if target is None else find_target(target)
     if not isinstance(ring_entries, int) or ring_entries not in RING_SIZES:
         limits = f"from {RING_SIZES[0]} to {RING_SIZES[-1]}"
@@ -51,13 +70,13 @@ def open_nvidia(
         gpu = Gpu(client, cards[index], undo)
         if wanted is not None and wanted.name != gpu.target.name:
             raise DeviceError(f"GPU {index} ({gpu.name}) is {gpu.target}, and {wanted} was asked for")
-        return NvidiaDevice(gpu, ring_entries, patience, undo)
+        return NvidiaDevice(gpu, ring_entries, patience, chosen, undo)
 
 
 class NvidiaMemory:
     """One mapping. The CPU reaches it through a view if it has one, and else through the copy engine."""
 
-    def __init__(self, allocation: memory.Allocation, size: int, engine: copier.Copier | None) -> None:
+    def __init__(self, allocation: memory.GpuAllocation, size: int, engine: copier.Copier | None) -> None:
         self.address, self.size = allocation.address, size
         self._allocation, self._engine = allocation, engine
         self._mapped = True
@@ -65,7 +84,7 @@ class NvidiaMemory:
     def view(self) -> memoryview:
         self._check(0, self.size)
         if self._engine is not None:
-            raise DeviceError(f"the video memory at {self.address:#x} can only be copied to and from")
+            raise DeviceError(f"the GPU's memory at {self.address:#x} can only be copied to and from")
         return self._allocation.view[: self.size]
 
     def write(self, offset: int, data: memoryview) -> None:
@@ -108,9 +127,11 @@ def tear_down(undo: system.Undo, owner: int) -> None:
 
 
 class NvidiaDevice:
-    """One address space and one compute channel. With video memory there is a copy channel too."""
+    """One address space and one compute channel, with a copy channel for what the CPU cannot reach."""
 
-    def __init__(self, gpu: Gpu, ring_entries: int, patience: float, undo: system.Undo) -> None:
+    def __init__(
+        self, gpu: Gpu, ring_entries: int, patience: float, switches: frozenset[Switch], undo: system.Undo
+    ) -> None:
         self._gpu = gpu
         self.facts = DeviceFacts(
             kind="nvidia",
@@ -121,18 +142,24 @@ class NvidiaDevice:
             ring_entries=ring_entries,
             modelled=False,
             patience=patience,
+            switches=switches,
         )
-        self._space = AddressSpace(gpu, undo)
+        self._clocks_raised = gpu.raise_clocks()
+        self._space = UvmAddressSpace(gpu, undo)
         self._allocator = memory.Allocator(gpu, self._space)
-        doorbell = channel.map_doorbell(gpu, undo)
+        if Switch.SAME_ADDRESSES in switches:
+            self._allocator.use_same_addresses(undo)
+        doorbell = channel.map_doorbell(gpu, switches, undo)
 
-        def new_channel(engine: Class, entries: int) -> channel.Channel:
-            return channel.Channel(gpu, self._allocator, doorbell, engine, entries, undo)
+        def new_channel(engine: Class, entries: int) -> channel.GpuChannel:
+            return channel.GpuChannel(gpu, self._allocator, doorbell, engine, entries, undo)
 
         self._compute = new_channel(Class(gpu.target.compute_class), ring_entries)
         self._channels = [self._compute]
         self._copier = None
-        if gpu.has_video_memory:
+        undone = {Usage.DATA: Switch.HOST_BUFFERS, Usage.TABLE: Switch.HOST_TABLES}
+        self._on_gpu = {usage for usage, switch in undone.items() if switch not in switches}
+        if self._on_gpu:
             self._channels.append(new_channel(gpu.choose_class("copy", COPY_CLASSES), copier.RING_ENTRIES))
             self._copier = copier.Copier(self._channels[-1], self._allocator, patience, undo)
         self._mappings: dict[int, NvidiaMemory] = {}
@@ -146,12 +173,13 @@ class NvidiaDevice:
 
     def _start_group(self) -> None:
         self._fault: RawFault | None = None
-        self._debugger: int | None = None
-        self._last_doorbell = time.monotonic()
+        self._sms_read_at = time.monotonic()
         if self._copier is not None:
             self._copier.restart()
         with self._group.on_failure():
-            self._debugger = channel.start_group(self._gpu, self._space, self._channels, self._group)
+            self._granted = channel.start_group(
+                self._gpu, self._space, self._channels, self.facts.switches, self._group
+            )
 
     def _check_open(self) -> None:
         if self._unusable is not None:
@@ -167,13 +195,17 @@ class NvidiaDevice:
             "warps_per_sm": gpu.warps_per_sm,
             "video_memory": gpu.has_video_memory,
             "classes": [self._compute.kind.name, *(each.engine.name for each in self._channels)],
+            "clocks_raised": self._clocks_raised,
+            "preemptible": self._granted.preemptible,
+            "debugger": self._granted.debugger is not None,
+            "debugger_defers_faults": self._granted.defers_faults,
         }
 
     def free_bytes(self) -> int:
         self._check_open()
         return memory.free_bytes(self._gpu)
 
-    def map(self, address: int, size: int, usage: Usage) -> Memory:
+    def map(self, address: int, size: int, usage: Usage, backing: memoryview | None = None) -> Memory:
         self._check_open()
         if (
             size < 1
@@ -186,17 +218,18 @@ class NvidiaDevice:
                 f"and lies between {USER_ADDRESSES.start:#x} and {USER_ADDRESSES.stop:#x}"
             )
         try:
-            self._mappings[address] = self._allocate(address, size, usage)
+            self._mappings[address] = self._allocate(address, size, usage, backing)
         except DeviceError as error:
             raise DeviceError(f"cannot map {size:,} bytes at {address:#x}: {error}") from None
         return self._mappings[address]
 
-    def _allocate(self, address: int, size: int, usage: Usage) -> NvidiaMemory:
-        if self._copier is None or usage is not Usage.DATA:  # the host reads tables as well as writing them
+    def _allocate(self, address: int, size: int, usage: Usage, backing: memoryview | None) -> NvidiaMemory:
+        if backing is not None:
+            return NvidiaMemory(self._allocator.adopt(address, size, backing), size, None)
+        if self._copier is None or usage not in self._on_gpu:
             allocation = self._allocator.allocate(address, size, memory.SYSTEM, visible=True)
             return NvidiaMemory(allocation, size, None)
-        placement = memory.VIDEO_HUGE if size >= HUGE_PAGE else memory.VIDEO
-        allocation = self._allocator.allocate(address, size, placement, visible=False)
+        allocation = self._allocator.allocate_for_gpu(address, size)
         with allocation.undo.on_failure():
             self._copier.clear(address, round_up(size, GRANULE))
         return NvidiaMemory(allocation, size, self._copier)
@@ -218,18 +251,28 @@ class NvidiaDevice:
     def doorbell(self, put: int) -> None:
         self._check_open()
         self._compute.submit(put)
-        self._last_doorbell = time.monotonic()
 
     def poll(self) -> RawFault | None:
         self._check_open()
         if self._fault is None:
-            system.pause(self._last_doorbell)
+            self._compute.ring_again_if_stalled()
+            system.pause(self._compute.submitted_at)
             if (xid := self._compute.xid()) is not None:
                 self._fault = self._with_detail(faults.explain_xid(xid))
+            elif self._granted.defers_faults:
+                self._fault = self._deferred_fault()
         return self._fault
 
+    def _deferred_fault(self) -> RawFault | None:
+        if time.monotonic() - self._sms_read_at < SM_CHECK_SECONDS:
+            return None
+        self._sms_read_at = time.monotonic()
+        quiet = RawFault("exception", "the SMs have stopped")
+        found = self._with_detail(quiet)
+        return None if found is quiet else found
+
     def _with_detail(self, fault: RawFault) -> RawFault:
-        return faults.add_detail(fault, self._gpu, self._debugger, self._compute.handle)
+        return faults.add_detail(fault, self._gpu, self._granted.debugger, self._compute.handle)
 
     def acquire(self) -> None:
         system.fence()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import os
 import re
 from typing import Any
@@ -17,6 +18,9 @@ READ_WRITE_REQUEST = 0xC000_0000 | ord("F") << 8  # _IOWR('F', 0, 0)
 UNWRITTEN = 0xFFFF_FFFF  # put in a status beforehand, since a wrong layout would otherwise read as success
 # The driver copies as much as it expects, whatever it was given. With this much, a larger struct is harmless.
 PADDED_BYTES = 16 * 1024
+QUERY_VERSION = ord("2")
+HOST_PAGES = 0x4000_1010  # NVOS02's flags: not mapped by RM, cached by the CPU, not contiguous
+FIRST_OWN_HANDLE = 0x1000  # far below those that the driver makes up
 
 ADVICE = {
     Status.NV_ERR_NO_MEMORY: "there is not enough free memory",
@@ -81,27 +85,18 @@ class Client:
     def __init__(self, undo: system.Undo, assume_branch: int | None = None) -> None:
         self.descriptor = nodes.open_node(nodes.CONTROL_NODE)
         undo.add(system.close, self.descriptor)
+        self.version = self._read_version()
+        self.layouts = choose_layouts(self.version, assume_branch)
+        self._own_handles = itertools.count(FIRST_OWN_HANDLE)
         self.handle = 0  # the client itself is allocated with every handle zero
         self.handle = self.allocate(0, Class.NV01_ROOT_CLIENT)
         undo.add(self.free, self.handle, self.handle)
-        self.version = self._read_version()
-        self.layouts = choose_layouts(self.version, assume_branch)
 
     def _read_version(self) -> str:
-        """This request's own size depends on the version, so try both."""
-
-        def ask(branch: int) -> str:
-            command = Control.NV0000_CTRL_CMD_SYSTEM_GET_BUILD_VERSION_V2
-            reply = self.control(self.handle, command, abi.branch_layouts(branch).build_version)
-            return c_string(reply.driverVersionBuffer)
-
-        try:
-            return ask(abi.BRANCHES[-1])
-        except DeviceError as failure:
-            try:
-                return ask(abi.BRANCHES[0])
-            except DeviceError:
-                return version_from_proc(failure)
+        """This request is the same in every release, and gVisor forwards it, unlike the control for it."""
+        number = Escape.NV_ESC_CHECK_VERSION_STR
+        reply = escape(number.name, self.descriptor, number, abi.API_VERSION.build(cmd=QUERY_VERSION))
+        return c_string(abi.API_VERSION.parse(reply).versionString)
 
     def allocate(self, parent: int, kind: Class, parameters: bytes = b"") -> int:
         action = f"NV_ESC_RM_ALLOC of {kind.name}"
@@ -116,6 +111,23 @@ class Client:
         reply = abi.ALLOC.parse(escape(action, self.descriptor, Escape.NV_ESC_RM_ALLOC, request))
         check_status(action, reply.status)
         return int(reply.hObjectNew)
+
+    def pin(self, node: int, device: int, address: int, size: int) -> int:
+        """An object for the process's own pages. The request goes to the GPU's node, and names a handle."""
+        number, handle = Escape.NV_ESC_RM_ALLOC_MEMORY, next(self._own_handles)
+        fields = {
+            "hRoot": self.handle,
+            "hObjectParent": device,
+            "hObjectNew": handle,
+            "hClass": Class.NV01_MEMORY_SYSTEM_OS_DESCRIPTOR,
+            "flags": HOST_PAGES,
+            "pMemory": address,
+            "limit": size - 1,
+            "status": UNWRITTEN,
+        }
+        reply = escape(number.name, node, number, abi.DESCRIBE_WITH_FD.build(params=fields, fd=-1))
+        check_status(number.name, abi.DESCRIBE_WITH_FD.parse(reply).params.status)
+        return handle
 
     def free(self, parent: int, handle: int) -> None:
         action = Escape.NV_ESC_RM_FREE.name
@@ -137,6 +149,14 @@ class Client:
         check_status(command.name, reply.status)
         return layout.parse(buffer.raw)
 
+    def try_control(self, handle: int, command: Control, layout: CStruct, **values: object) -> bool:
+        """Send a control that the device can do without. Returns whether the driver took it."""
+        try:
+            self.control(handle, command, layout, **values)
+        except DeviceError:
+            return False
+        return True
+
     def open_node(self, path: str, undo: system.Undo) -> int:
         """A new descriptor that may carry this client's handles."""
         descriptor = nodes.open_node(path)
@@ -146,7 +166,9 @@ class Client:
             escape(number.name, descriptor, number, abi.REGISTER_FD.build(ctl_fd=self.descriptor))
         return descriptor
 
-    def map(self, device: int, memory: int, size: int, node: str) -> system.Mapping:
+    def map(
+        self, device: int, memory: int, size: int, node: str, address: int | None = None
+    ) -> system.Mapping:
         """Map an object for the CPU: system memory through the control node, the rest through the GPU's."""
         number = Escape.NV_ESC_RM_MAP_MEMORY
         fields = {"hClient": self.handle, "hDevice": device, "hMemory": memory, "length": size}
@@ -156,19 +178,8 @@ class Client:
             request = abi.MAP_WITH_FD.build(params=fields | {"status": UNWRITTEN}, fd=descriptor)
             reply = abi.MAP_WITH_FD.parse(escape(number.name, self.descriptor, number, request))
             check_status(number.name, reply.params.status)
-            return system.Mapping(descriptor, size)
+            return system.Mapping(descriptor, size, address)
         except OSError as error:
             raise DeviceError(f"mmap of {size:,} bytes of {node} failed: {error.strerror}") from None
         finally:
             undo.run()
-
-
-def version_from_proc(failure: DeviceError) -> str:
-    """The version of a driver so new or so old that it does not answer the request for it."""
-    try:
-        found = re.search(r"\b\d{3}(\.\d+)+", system.read_text("/proc/driver/nvidia/version"))
-    except OSError:
-        found = None
-    if found is None:
-        raise failure from None
-    return found[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import functools
 import mmap
 import os
 import time
@@ -17,6 +18,7 @@ from wholeprog.driver.fence import native_fence
 from wholeprog.errors import DeviceError
 
 MAP_FIXED = 0x10
+MAP_FIXED_NOREPLACE = 0x10_0000
 MAP_NORESERVE = 0x4000
 READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 ATTEMPTS = 100  # of an ioctl that a signal interrupts
@@ -81,13 +83,28 @@ def ioctl(descriptor: int, request: int, argument: Buffer) -> None:
     checked(result)
 
 
+@functools.cache
+def reserve(addresses: range) -> None:
+    """Keep everything else in the process out of these addresses, for as long as it lives."""
+    flags = MAP_FIXED_NOREPLACE | MAP_NORESERVE | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    if checked(libc.mmap(addresses.start, len(addresses), 0, flags, -1, 0)) != addresses.start:
+        raise OSError(errno.EEXIST, os.strerror(errno.EEXIST))  # an old kernel took the address as a hint
+
+
+def address_of(view: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))
+
+
 class Mapping:
     """A shared mapping that holds no descriptor, unlike Python's own: a plan may have thousands."""
 
-    def __init__(self, descriptor: int, size: int) -> None:
-        self._address = checked(libc.mmap(None, size, READ_WRITE, mmap.MAP_SHARED, descriptor, 0))
+    def __init__(self, descriptor: int, size: int, address: int | None = None) -> None:
+        """An `address` must lie in a range that `reserve` has taken."""
+        flags = mmap.MAP_SHARED | (0 if address is None else MAP_FIXED)
+        self._address = checked(libc.mmap(address, size, READ_WRITE, flags, descriptor, 0))
         pages = (ctypes.c_char * size).from_address(self._address)
-        weakref.finalize(pages, libc.munmap, self._address, size).atexit = False
+        if address is None:
+            weakref.finalize(pages, libc.munmap, self._address, size).atexit = False
         self.view = memoryview(pages).cast("B")
 
     def clear(self) -> None:

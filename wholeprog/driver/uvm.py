@@ -20,7 +20,7 @@ def request(descriptor: int, call: UvmCall, layout: CStruct, **values: object) -
     return int(layout.parse(reply).rmStatus)
 
 
-class AddressSpace:
+class UvmAddressSpace:
     def __init__(self, gpu: Gpu, undo: system.Undo) -> None:
         client = self._client = gpu.client
         self._uuid = gpu.uuid()

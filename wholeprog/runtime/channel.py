@@ -2,6 +2,8 @@
 
 A batch's own releases write the same bytes on every replay. So each batch is followed by an entry of ours
 that releases a rising 64-bit counter, and that counter is the only thing that we wait on.
+
+Ctrl-C can leave the ring half written, so every way in catches it and starts again from an empty ring.
 """
 
 from __future__ import annotations
@@ -17,8 +19,11 @@ from wholeprog.encoding import methods
 from wholeprog.encoding.gpfifo import gpfifo_entry
 from wholeprog.encoding.semaphores import RELEASE_BYTES, RELEASE_OFFSETS, SEMAPHORE_BYTES, release
 from wholeprog.errors import DeviceError, DeviceFault, PlanError
+from wholeprog.runtime.memory import Allocation
 
-# The control page: the counter, the start mark of a profile, two short segments, then a fence for each slot.
+Uses = frozenset[Allocation] | None  # the memory that work may touch; None stands for any
+
+# The control page: the counter, the start mark of a profile, short segments, then a fence for each slot.
 _COUNTER, _MARK, _MARK_SEGMENT, _RESET_SEGMENT, _FENCES = 0, SEMAPHORE_BYTES, 64, 128, 256
 _FENCE_BYTES = 32
 _FENCE_PADDING = -RELEASE_OFFSETS["payload"] % 8  # so that one aligned store sets the payload
@@ -43,10 +48,12 @@ class Work(Protocol):
 class Submission:
     """Batches on their way to the device. `Program.submit` makes one."""
 
-    __slots__ = ("_channel", "_error", "_last", "_work")
+    __slots__ = ("_channel", "_dropped", "_error", "_last", "_uses", "_work")
 
     _channel: Channel
     _work: Work
+    _uses: Uses
+    _dropped: Callable[[], None] | None
     _last: int  # the counter's value once they have ended
     _error: DeviceFault | DeviceError | None
 
@@ -62,7 +69,16 @@ class Submission:
 
 
 class Channel:
-    """Slot s of the ring is entries 2s, a batch, and 2s + 1, its fence. Batches are counted from 1."""
+    """The launcher's side of a device's ring.
+
+    Slot s of the ring is entries 2s, a batch, and 2s + 1, its fence. Batches are counted from 1.
+
+    Attributes:
+        submitted: the counter's value once everything submitted so far has ended.
+        reset_entry: binds the compute class and drops what the GPU has cached of code, constants and QMDs.
+        bare_reset_entry: the same, with no word about local memory.
+        after_wait: called at the end of every wait, even one that raises a fault.
+    """
 
     def __init__(self, raw: RawDevice, control: Memory) -> None:
         self._raw = raw
@@ -71,7 +87,11 @@ class Channel:
         self._pending: deque[Submission] = deque()
         self._backlog: deque[int] = deque()  # entries that the ring has no room for yet
         self._unreported: DeviceFault | DeviceError | None = None
-        self._submitted = self._sent = 0
+        self._latest: dict[Uses, Submission] = {}  # of the pending submissions that use the same memory
+        self._restarting = False  # still true afterwards if Ctrl-C cut a restart short
+        self.closed = False
+        self.after_wait: list[Callable[[], None]] = []
+        self.submitted = self._sent = 0
         self._room = self._slots - 1  # batches that may still be sent before the counter is read again
 
         view, address = control.view(), control.address
@@ -79,12 +99,14 @@ class Channel:
         fence = bytes(_FENCE_PADDING) + release(address + _COUNTER, 0, wide=True)
         view[_FENCES:] = fence.ljust(_FENCE_BYTES, b"\0") * self._slots
         # The v1 set-up has no room for the upper size word, and GB10 has run stale code at a reused address.
-        reset = (
+        bare = (
             methods.SET_OBJECT.send(raw.facts.target.compute_class)
-            + methods.SET_SHADER_LOCAL_MEMORY_NON_THROTTLED_A.send(0)
             + methods.INVALIDATE_SHADER_CACHES.send_fields(INSTRUCTION=1, DATA=1, CONSTANT=1)
+            + methods.INVALIDATE_SKED_CACHES.send(0)
         )
-        self.reset_entry = self._segment(_RESET_SEGMENT, reset)
+        upper_size = methods.SET_SHADER_LOCAL_MEMORY_NON_THROTTLED_A.send(0)
+        self.reset_entry = self._segment(_RESET_SEGMENT, bare + upper_size)
+        self.bare_reset_entry = self._segment(_RESET_SEGMENT, bare)
         self.mark_entry = self._segment(_MARK_SEGMENT, release(address + _MARK, 0))
         self._start_ring()
 
@@ -107,21 +129,36 @@ class Channel:
     def idle(self) -> bool:
         return not self._pending
 
-    def submit(self, work: Work) -> Submission:
-        """Never blocks: what the ring cannot take now is sent by later calls."""
-        if self._unreported:
+    def submit(
+        self,
+        work: Work,
+        uses: Uses = None,
+        ahead: list[int] | None = None,
+        dropped: Callable[[], None] | None = None,
+    ) -> Submission:
+        """Never blocks: what the ring cannot take now is sent by later calls.
+
+        The entries in `ahead` run before the work's own. `dropped` is called if the submission never ends.
+        """
+        if self._unreported or self._restarting or self.closed:
             self._report()
-        entries = work.entries
-        submission = Submission()
-        submission._channel, submission._work, submission._error = self, work, None
-        submission._last = self._submitted = self._submitted + len(entries)
-        self._pending.append(submission)
-        if len(entries) > self._room or self._backlog:
-            self._backlog += entries
-            self._feed()
-        else:
-            self._send(entries)
-        return submission
+        try:
+            entries = work.entries if ahead is None else [*ahead, *work.entries]
+            submission = Submission()
+            submission._channel, submission._work, submission._error = self, work, None
+            submission._uses, submission._dropped = uses, dropped
+            submission._last = self.submitted = self.submitted + len(entries)
+            self._pending.append(submission)
+            self._latest[uses] = submission
+            if len(entries) > self._room or self._backlog:
+                self._backlog += entries
+                self._feed()
+            else:
+                self._send(entries)
+            return submission
+        except KeyboardInterrupt:
+            self.interrupt()
+            raise
 
     def _send(self, entries: Sequence[int]) -> None:
         slot, sent = self._slot, self._sent
@@ -138,22 +175,36 @@ class Channel:
         """Read the counter, forget what has ended and fill the ring. Returns the counter."""
         finished = int(self._words[_COUNTER // 8])
         while self._pending and self._pending[0]._last <= finished:
-            self._pending.popleft()
+            ended = self._pending.popleft()
+            if self._latest.get(ended._uses) is ended:
+                del self._latest[ended._uses]
         self._room = self._slots - 1 - (self._sent - finished)
         if self._backlog and self._room:
             self._send([self._backlog.popleft() for _ in range(min(self._room, len(self._backlog)))])
         return finished
 
+    def has_reached(self, count: int) -> bool:
+        """Whether the counter has come so far. The device is not polled."""
+        return self._words[_COUNTER // 8] >= count
+
     def has_ended(self, submission: Submission) -> bool:
-        if not submission._error and self._feed() < submission._last and (fault := self._raw.poll()):
-            self._fail(fault)
-        return bool(submission._error) or self._feed() >= submission._last
+        if self._restarting:
+            self.interrupt()
+        try:
+            if not submission._error and self._feed() < submission._last and (fault := self._raw.poll()):
+                self._fail(fault)
+            return bool(submission._error) or self._feed() >= submission._last
+        except KeyboardInterrupt:
+            self.interrupt()
+            raise
 
     def wait(
         self, submission: Submission, timeout: float | None, progress: Callable[[int], Any] | None = None
     ) -> None:
         """`progress` is told how many of the submission's batches have ended."""
         allowed = self._raw.facts.patience if timeout is None else checked_timeout(timeout)
+        if self._restarting:
+            self.interrupt()
         try:
             deadline, seen = time.monotonic() + allowed, self._feed() if not submission._error else 0
             while not submission._error and seen < submission._last:
@@ -168,29 +219,60 @@ class Channel:
                 elif seen < submission._last and time.monotonic() > deadline:
                     self._fail(RawFault("timeout", f"the run did not end within {allowed:g} s"), locate=True)
         except KeyboardInterrupt:
-            self._fail(RawFault("interrupted", "the run was interrupted"), locate=True)
-            self._unreported = None
+            self.interrupt()
             raise
+        if submission._error is None:
+            self._raw.acquire()
+        elif submission._error is self._unreported:
+            self._unreported = None
+        for hook in self.after_wait:
+            hook()
         if submission._error:
-            if submission._error is self._unreported:
-                self._unreported = None
             raise submission._error
-        self._raw.acquire()
+
+    def wait_until(self, count: int) -> None:
+        """Wait for the submission that takes the counter so far."""
+        if submission := next((each for each in self._pending if each._last >= count), None):
+            self.wait(submission, None)
 
     def drain(self) -> None:
-        """Wait for everything, before the host touches memory. An unseen fault is raised here."""
+        """Wait for everything. An unseen fault is raised here."""
         if self._pending:
             self.wait(self._pending[-1], None)
-        if self._unreported:
-            self._report()
+        self._report()
+
+    def settle(self, allocation: Allocation) -> None:
+        """Wait for whatever may touch this memory, before the host does. An unseen fault is raised here."""
+        users = [
+            submission
+            for uses, submission in self._latest.items()
+            if uses is None or allocation.exposed or allocation in uses
+        ]
+        if users:
+            self.wait(max(users, key=lambda submission: submission._last), None)
+        self._report()
+        self._raw.acquire()
+
+    def interrupt(self) -> None:
+        """Drop all pending work after Ctrl-C. Only the dropped submissions remember it."""
+        self._fail(RawFault("interrupted", "the run was interrupted"), locate=True)
+        self._unreported = None
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise DeviceError("the device has been closed")
 
     def _report(self) -> None:
+        self.check_open()
+        if self._restarting:
+            self.interrupt()
         error, self._unreported = self._unreported, None
         if error:
             raise error
 
     def _fail(self, fault: RawFault, *, locate: bool = False) -> None:
         """Drop all pending work. Every submission that had not ended gets the fault of the first."""
+        self._restarting = True
         self._backlog.clear()
         stood = self._raw.abandon()
         finished = self._feed()
@@ -204,18 +286,23 @@ class Channel:
                 fault, finished - first._last + len(first._work.entries)
             )
             self._end_pending(self._unreported)
-        self._words[_COUNTER // 8] = self._sent = self._submitted
+        self._words[_COUNTER // 8] = self._sent = self.submitted
         self._room = self._slots - 1
         self._start_ring()
+        self._restarting = False
 
     def _end_pending(self, error: DeviceFault | DeviceError) -> None:
         for submission in self._pending:
             submission._error = error
+            if submission._dropped:
+                submission._dropped()
+        self._latest.clear()
         self._pending.clear()
 
     def close(self) -> None:
         """Before the device unmaps the control page."""
         self._backlog.clear()
+        self.closed, self._restarting = True, False
         finished = self._feed()
         self._end_pending(DeviceError("the device was closed before the submission ended"))
         self._words = memoryview(finished.to_bytes(8, "little")).cast("Q")

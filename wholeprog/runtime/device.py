@@ -9,7 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from wholeprog.device import USER_ADDRESSES, DeviceFacts, RawDevice, RawFault, Usage
+from wholeprog.device import USER_ADDRESSES, DeviceFacts, RawDevice, RawFault, Switch, Usage
 from wholeprog.encoding.targets import SM86, Target, find_target
 from wholeprog.errors import DeviceError, DeviceFault, PlanError
 from wholeprog.image.image import Image
@@ -17,14 +17,13 @@ from wholeprog.realize.addresses import HUGE_PAGE
 from wholeprog.runtime.arrays import DeviceArray
 from wholeprog.runtime.channel import Channel, control_bytes
 from wholeprog.runtime.loading import load
-from wholeprog.runtime.memory import AddressSpace, Request
+from wholeprog.runtime.memory import Allocation, DeviceHeap, Request
+from wholeprog.runtime.patches import Stage
 from wholeprog.runtime.program import Program
 from wholeprog.validation import checked_integer
 
 DEVICE_KINDS = ("software", "nvidia")
-_CONTROL_ADDRESS = (
-    USER_ADDRESSES.stop - HUGE_PAGE
-)  # far from where layouts start, so that images need not move
+_CONTROL_ADDRESS = USER_ADDRESSES.stop - HUGE_PAGE  # far from where layouts start, so images need not move
 
 
 @dataclass(frozen=True)
@@ -39,50 +38,69 @@ class _Connection:
     """A raw device with its address space and channel."""
 
     def __init__(self, raw: RawDevice) -> None:
-        self.raw, self.space = raw, AddressSpace(raw)
+        self.raw, self.heap = raw, DeviceHeap(raw)
         try:
             request = Request(control_bytes(raw.facts.ring_entries), Usage.SEMAPHORE, _CONTROL_ADDRESS)
-            (self._control,) = self.space.allocate([request])
+            (self._control,) = self.heap.allocate([request])
             assert self._control.memory
             self.channel = Channel(raw, self._control.memory)
+            self.stage = Stage(self.heap, self.channel, raw.facts)
         except BaseException:
             raw.close()
             raise
 
     def close(self) -> None:
-        self.channel.close()
-        self.raw.close()
+        """If Ctrl-C cuts this short, calling it again finishes it."""
+        try:
+            self.channel.close()
+        finally:
+            self.raw.close()
 
 
 class Device:
     """An open device: use it with `with`, from one thread at a time. `open_device` makes one.
 
-    A software device that was opened with no target takes that of the first image loaded on it.
+    A software device that was opened with no target takes that of the first image loaded on it. Until
+    then it describes itself as an sm_86.
     """
 
     def __init__(self, raw: RawDevice | None, *, check: bool = False) -> None:
         self._check = check
         self._connection = None if raw is None else _Connection(raw)
+        self._target_is_fixed = raw is not None
         self._programs: weakref.WeakSet[Program] = weakref.WeakSet()
         self._closed = False
 
-    def _open(self, target: Target = SM86) -> _Connection:
+    def _open(self, target: Target | None = None) -> _Connection:
+        """The connection. If the target is still open, a `target` that is given decides it."""
         if self._closed:
             raise DeviceError("the device has been closed")
-        if self._connection is None:
-            self._connection = _Connection(_software(target, self._check))
+        current = self._connection
+        if current is None or (not self._target_is_fixed and target and target != current.raw.facts.target):
+            self._connection = _Connection(_software(target or SM86, self._check))
+            if current:
+                current.close()
+        assert self._connection
+        self._target_is_fixed |= target is not None
         return self._connection
 
     @property
     def raw(self) -> RawDevice:
-        return self._open().raw
+        return self._open(self.target).raw
+
+    @property
+    def channel(self) -> Channel:
+        """The ring, for a caller that writes commands of its own."""
+        return self._open(self.target).channel
 
     @property
     def facts(self) -> DeviceFacts:
-        return self.raw.facts
+        """The device's kind, name, target and counts."""
+        return self._open().raw.facts
 
     @property
     def target(self) -> Target:
+        """What images must be realized for."""
         return self.facts.target
 
     def __repr__(self) -> str:
@@ -98,12 +116,18 @@ class Device:
                 f"the image is for {image.target}, and the device is {self.target}; realize it again"
             )
         self.synchronize()
-        connection.space.collect()
-        loaded = load(image.description, connection.space, self.facts, bind or {})
-        connection.channel.submit(_SetUp([connection.channel.reset_entry])).wait()
-        program = Program(self, connection.channel, image, loaded, set(bind or ()))
+        connection.heap.collect()
+        loaded = load(image.description, connection.heap, connection.stage, bind or {})
+        channel = connection.channel
+        bare = Switch.NO_NULL_LOCAL_MEMORY in self.facts.switches and not image.description.local_bytes
+        channel.submit(_SetUp([channel.bare_reset_entry if bare else channel.reset_entry])).wait()
+        program = Program(self, image, loaded, set(bind or ()))
         self._programs.add(program)
         return program
+
+    def allocate(self, requests: Sequence[Request]) -> list[Allocation]:
+        """Memory for a caller that writes commands of its own. `collect` unmaps it once it is dropped."""
+        return self._open(self.target).heap.allocate(requests)
 
     def synchronize(self) -> None:
         """Wait for everything that has been submitted."""
@@ -112,15 +136,18 @@ class Device:
     def collect(self) -> None:
         """Unmap memory that nothing refers to any more. Loading an image does this too."""
         if self._connection and not self._closed and self._connection.channel.idle:
-            self._connection.space.collect()
+            self._connection.heap.collect()
 
     def close(self) -> None:
         """Drop whatever is still in flight, and release everything."""
-        closed, self._closed = self._closed, True
-        for program in list(self._programs):
-            program.close()
-        if self._connection and not closed:
-            self._connection.close()
+        self._closed = True
+        try:
+            for program in list(self._programs):
+                program.close()
+        finally:
+            if self._connection:
+                self._connection.close()
+            self._connection = None
 
     def __enter__(self) -> Device:
         return self

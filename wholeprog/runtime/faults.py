@@ -18,7 +18,7 @@ _LEAD_BYTES = GUARD_BYTES // 2  # an address this near before a buffer is taken 
 
 @dataclass(frozen=True)
 class Namer:
-    """`anchors` are the loaded values of the image's."""
+    """Names the faults of one loaded image. `anchors` are the loaded values of the image's."""
 
     description: Description
     anchors: Sequence[int]
@@ -59,7 +59,7 @@ class Namer:
                     f"  at offset {facts['offset']} of buffer {facts['buffer']!r}, which has {size} bytes"
                 )
 
-        where, kernel = [], None
+        where, calls, kernel = [], [], None
         if (ordinal := self.ordinal_of(raw.qmd)) is not None:
             label = self.description.label_of(ordinal)
             facts["launch"], kernel = ordinal, self.description.kernels[label.kernel]
@@ -76,13 +76,18 @@ class Namer:
             if line := source_line(kernel, facts["pc"]):
                 facts["source"] = f"{line.file}:{line.line}"
                 where.append(facts["source"])
+                calls = [f"  inlined at {file}:{number}" for file, number in line.inlined_at]
         elif raw.pc is not None:
             where.append(f"PC at address {raw.pc:#x}")
         where += [f"{name} {facts[name]}" for name in ("block", "thread") if facts[name] is not None]
         if where:
             lines.append("  in " + ", ".join(where))
+        lines += calls
         if raw.instruction:
             lines.append(f"  {raw.instruction}")
+        if raw.operands:
+            shown = (f"{name} = {value if 'P' in name else hex(value)}" for name, value in raw.operands)
+            lines.append("  with " + ", ".join(shown))
         return facts, lines
 
     def _storage_near(self, address: int) -> tuple[str, int, int] | None:

@@ -3,43 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from wholeprog.device import DeviceFacts, Usage
+from wholeprog.device import Usage
 from wholeprog.encoding.targets import CODE_OVERREAD_BYTES
 from wholeprog.errors import PlanError
 from wholeprog.image.description import Description, local_backing_bytes
+from wholeprog.image.loadable import check_loadable
 from wholeprog.image.recipe import expand
-from wholeprog.image.sites import Bytes
 from wholeprog.image.symbols import Anchor, Role, Storage, TableName
 from wholeprog.plan.layout import BUFFER_ALIGNMENT
 from wholeprog.runtime.arrays import DeviceArray
-from wholeprog.runtime.memory import AddressSpace, Allocation, Request
+from wholeprog.runtime.loaded import TABLE_ANCHORS, Loaded, relocate
+from wholeprog.runtime.memory import DeviceHeap, Request
+from wholeprog.runtime.patches import Patches, Stage
+from wholeprog.runtime.switches import blank_suspect_methods
 
 
-@dataclass(frozen=True)
-class Loaded:
-    """Attributes:
-    anchors: the value that the tables now hold for each anchor.
-    allocations: by anchor. A bound buffer's may start before the buffer does.
-    tables: one for each `TableName`. All but the GPFIFO table are device memory.
-    """
-
-    anchors: list[int]
-    allocations: dict[int, Allocation]
-    tables: list[Bytes]
-
-    def bytes_of(self, anchor: int) -> Bytes:
-        memory = self.allocations[anchor].memory
-        return np.frombuffer(memory.view() if memory else bytearray(), np.uint8)
-
-
-def load(
-    description: Description, space: AddressSpace, facts: DeviceFacts, bind: Mapping[str, DeviceArray]
-) -> Loaded:
-    shared = _bound_arrays(description, space, bind)
+def load(description: Description, heap: DeviceHeap, stage: Stage, bind: Mapping[str, DeviceArray]) -> Loaded:
+    facts, shared = stage.facts, bound_arrays(description, heap, bind)
     stored = description.anchor_values
     program, qmd, pushbuffer, _ = (recipe.size for recipe in description.recipes)
     wanted: dict[int, tuple[int, Usage]] = {
@@ -54,40 +37,48 @@ def load(
     }
     for anchor, storage in enumerate(description.storages, Anchor.FIRST_STORAGE):
         if anchor not in shared:
-            wanted[anchor] = (storage.size, Usage.DATA)
+            wanted[anchor] = (storage.size, Usage.SEMAPHORE if storage.host_reads else Usage.DATA)
     if not description.local_bytes:
         del wanted[Anchor.LOCAL_MEMORY]
-    made = space.allocate([Request(size, usage, stored[anchor]) for anchor, (size, usage) in wanted.items()])
+    made = heap.allocate([Request(size, usage, stored[anchor]) for anchor, (size, usage) in wanted.items()])
     allocations = dict(zip(wanted, made, strict=True))
 
     anchors = list(stored)
     anchors[Anchor.SM_COUNT] = facts.sm_count
-    for anchor in allocations.keys() | shared.keys():
-        anchors[anchor] = shared[anchor].address if anchor in shared else allocations[anchor].address
-    loaded = Loaded(anchors, allocations | {anchor: array.allocation for anchor, array in shared.items()}, [])
+    for anchor, allocation in allocations.items():
+        anchors[anchor] = allocation.address
+    for anchor, array in shared.items():
+        anchors[anchor] = array.allocation.address + array.offset
+    check_loadable(description, anchors)
 
+    # A table is expanded where it will live if the host can reach that, and is copied there otherwise.
+    views = {name: allocations[anchor].view() for name, anchor in TABLE_ANCHORS.items()}
+    tables = []
     for name, recipe in zip(TableName, description.recipes, strict=True):
-        on_device = name is not TableName.GPFIFO
-        table = (
-            loaded.bytes_of(Anchor[name.name])[: recipe.size]
-            if on_device
-            else np.empty(recipe.size, np.uint8)
+        view = views.get(name)
+        tables.append(
+            np.frombuffer(view, np.uint8)[: recipe.size] if view else np.empty(recipe.size, np.uint8)
         )
-        expand(recipe, table)
-        loaded.tables.append(table)
-    relocate(description, loaded.tables, anchors)
+        expand(recipe, tables[name])
+    relocate(description, tables, anchors)
+    blank_suspect_methods(description, tables, anchors[Anchor.PUSHBUFFER], facts.switches)
+    for name, anchor in TABLE_ANCHORS.items():
+        if views[name] is None and (memory := allocations[anchor].memory):
+            memory.write(0, tables[name].data)
+
     for anchor, storage in enumerate(description.storages, Anchor.FIRST_STORAGE):
-        if anchor in allocations and (memory := allocations[anchor].memory) and len(storage.contents):
-            memory.write(0, _relocated_contents(storage, stored, anchors))
-    return loaded
-
-
-def relocate(description: Description, tables: Sequence[Bytes], anchors: Sequence[int]) -> None:
-    """Make expanded tables hold these values of the anchors."""
-    stored = description.anchor_values
-    for each in description.anchored_sites:
-        if change := (anchors[each.anchor] >> each.shift) - (stored[each.anchor] >> each.shift):
-            each.sites.words(tables[each.table], each.size).add(change * each.scale)
+        if anchor not in shared:
+            allocations[anchor].unset, allocations[anchor].exposed = (
+                storage.role == Role.INPUT,
+                storage.pinned,
+            )
+            if memory := allocations[anchor].memory:
+                for offset, piece in storage.filled_pieces():
+                    memory.write(offset, piece)
+                if len(storage.contents):
+                    memory.write(0, _relocated_contents(storage, stored, anchors))
+    allocations |= {anchor: array.allocation for anchor, array in shared.items()}
+    return Loaded(description, anchors, allocations, tables, Patches(stage))
 
 
 def _relocated_contents(storage: Storage, stored: Sequence[int], anchors: Sequence[int]) -> memoryview:
@@ -100,9 +91,12 @@ def _relocated_contents(storage: Storage, stored: Sequence[int], anchors: Sequen
     return memoryview(contents)
 
 
-def _bound_arrays(
-    description: Description, space: AddressSpace, bind: Mapping[str, DeviceArray]
+def bound_arrays(
+    description: Description, heap: DeviceHeap, bind: Mapping[str, DeviceArray]
 ) -> dict[int, DeviceArray]:
+    """The arrays by the anchors of the buffers that they stand for, if they may."""
+    if not isinstance(bind, Mapping):
+        raise PlanError(f"bind maps buffers' names to device arrays, and was given {type(bind).__name__}")
     buffers = {
         storage.name: (anchor, storage)
         for anchor, storage in enumerate(description.storages, Anchor.FIRST_STORAGE)
@@ -117,13 +111,13 @@ def _bound_arrays(
             raise PlanError(
                 f"bind shares another program's buffer, such as other[{name!r}]; assign host arrays"
             )
-        if array.allocation.space is not space:
+        if array.allocation.heap is not heap:
             raise PlanError(f"buffer {name!r} cannot be bound to {array!r}, which is on another device")
         if (array.dtype, array.shape) != (storage.dtype, storage.shape):
             raise PlanError(
                 f"buffer {name!r} is {storage.dtype}{list(storage.shape)}, and was bound to {array!r}"
             )
-        if array.address % BUFFER_ALIGNMENT:
+        if (array.allocation.address + array.offset) % BUFFER_ALIGNMENT:
             raise PlanError(
                 f"buffer {name!r} was bound to {array!r}, which is not {BUFFER_ALIGNMENT}-byte aligned"
             )

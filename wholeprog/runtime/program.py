@@ -3,42 +3,63 @@
 from __future__ import annotations
 
 import difflib
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.device import Counters, RawFault
+from wholeprog.device import Counters, DeviceFacts, RawDevice, RawFault
 from wholeprog.encoding.semaphores import SEMAPHORE_BYTES
-from wholeprog.errors import DeviceError, DeviceFault, PlanError
+from wholeprog.encoding.targets import Target
+from wholeprog.errors import DeviceError, DeviceFault, PlanError, PlanWarning
 from wholeprog.image.image import Image
-from wholeprog.image.symbols import Anchor, Role, TableName, Variable
+from wholeprog.image.loadable import check_loadable
+from wholeprog.image.symbols import Anchor, Role, Variable
 from wholeprog.runtime.arrays import DeviceArray
-from wholeprog.runtime.channel import Channel, Submission, checked_timeout
+from wholeprog.runtime.channel import Channel, Submission, Uses, checked_timeout
 from wholeprog.runtime.faults import Namer
-from wholeprog.runtime.loading import Loaded
+from wholeprog.runtime.loaded import Loaded
+from wholeprog.runtime.loading import bound_arrays
 from wholeprog.runtime.scalars import Scalars
 from wholeprog.validation import checked_integer
-
-if TYPE_CHECKING:
-    from wholeprog.runtime.device import Device
 
 # What `Program.profile` returns for each launch that ran. Times are nanoseconds on the device's clock.
 TIMING = np.dtype([("launch", np.int64), ("batch", np.int64), ("start", np.int64), ("end", np.int64)])
 _REMEMBERED_SELECTIONS = 4096
 
 
+class ProgramHost(Protocol):
+    """What a program asks of the `Device` that it is loaded on."""
+
+    @property
+    def facts(self) -> DeviceFacts: ...
+
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def raw(self) -> RawDevice: ...
+
+    @property
+    def channel(self) -> Channel: ...
+
+    def synchronize(self) -> None: ...
+
+    def collect(self) -> None: ...
+
+
 @dataclass(frozen=True, slots=True)
 class _Selection:
-    """Ring entries, with the GPFIFO indices of those that are batches. It keeps their memory mapped."""
+    """Ring entries, with the GPFIFO indices of those that are batches and the memory that they may touch."""
 
     entries: Sequence[int]
     indices: list[int]
     namer: Namer
-    loaded: Loaded
+    uses: Uses
 
     def name_fault(self, fault: RawFault, finished: int) -> DeviceFault:
         return self.namer.fault(fault, self.indices, finished - (len(self.entries) - len(self.indices)))
@@ -51,24 +72,23 @@ class Program:
     modules have a variable of one name, `"kernel:name"` tells them apart.
     """
 
-    def __init__(
-        self, device: Device, channel: Channel, image: Image, loaded: Loaded, bound: set[str]
-    ) -> None:
+    def __init__(self, device: ProgramHost, image: Image, loaded: Loaded, bound: set[str]) -> None:
         self.device, self.image = device, image
         self._description = description = image.description
-        self._channel = channel
+        self._channel, self._patches = device.channel, loaded.patches
         self._loaded: Loaded | None = loaded
-        self._namer = Namer(description, loaded.anchors)
-        self._scalars = Scalars(description, loaded.tables)
+        self._namer = Namer(description, tuple(loaded.anchors))
+        self._scalars = Scalars(description, loaded)
+        loaded.forget_tables()
         self._buffers = {
             storage.name: number
             for number, storage in enumerate(description.storages)
             if storage.role != Role.MODULE
         }
-        inputs = {storage.name for storage in description.storages if storage.role == Role.INPUT}
-        self._unset = (inputs - bound) | set(self._scalars.dtypes)
+        self._bound = bound
+        self._unchecked = set(self._buffers) | set(self._scalars.dtypes)  # names that may still be unset
         self._selections: dict[tuple[str | None, int | None], _Selection] = {}
-        self._ready = False  # nothing is unset, and the scalars agree with each other
+        self._ready = False  # nothing is unset, and the patches hold the present scalars and addresses
 
     def __repr__(self) -> str:
         return f"<program of {self.image.launch_count} launches on {self.device!r}>"
@@ -99,20 +119,60 @@ class Program:
             write()
 
     def _prepare(self, name: str, value: Any) -> Callable[[], None]:
-        if name in self._scalars.dtypes:
+        if isinstance(name, str) and name in self._scalars.dtypes:
             return partial(self._write_scalar, name, self._scalars.checked(name, value))
         return self._array(name).prepare(value)
 
     def _write_scalar(self, name: str, value: NDArray[Any]) -> None:
         self._open()
-        self.device.synchronize()
-        self._scalars.write(name, value)
-        self._unset.discard(name)
         self._ready = False
+        self._scalars.write(name, value)
+
+    def bind(self, buffers: Mapping[str, DeviceArray]) -> None:
+        """From the next submission on, use these device arrays as the buffers of these names.
+
+        The rules are those of `Device.load`'s `bind`. Nothing waits, and what has been submitted keeps the
+        buffers that it was submitted with. If one array is refused, no buffer is changed.
+        """
+        loaded = self._open()
+        arrays = bound_arrays(self._description, loaded.allocations[Anchor.PROGRAM].heap, buffers)
+        if any(self._description.storages[anchor - Anchor.FIRST_STORAGE].pinned for anchor in arrays):
+            moves = {anchor: array.allocation.address + array.offset for anchor, array in arrays.items()}
+            check_loadable(self._description, [moves.get(*each) for each in enumerate(loaded.anchors)])
+        self._ready = False
+        self._selections.clear()
+        self._bound.update(buffers)
+        self._unchecked.update(buffers)
+        for anchor, array in arrays.items():
+            loaded.move(anchor, array.allocation, array.offset)
+
+    @property
+    def parameter_addresses(self) -> NDArray[np.uint64]:
+        """Where each launch's parameter block (its constant bank 0) is on the device, in ordinal order."""
+        return self._open().parameter_addresses(self.image.parameter_addresses)
+
+    def write_parameter(self, launch: int, offset: int, value: np.generic | bytes) -> None:
+        """For every later submission, put a value `offset` bytes into the parameter block of a launch.
+
+        `launch` is an ordinal, and `offset` counts from the start of bank 0, as `Image.parameter_words`
+        does. The value is bytes or has a numpy type, which gives its width: `np.float32(0.5)`. It stands
+        until something else writes the same word, such as a scalar or a binding that the word depends on.
+        """
+        loaded = self._open()
+        if not isinstance(value, bytes | bytearray | np.generic | np.ndarray):
+            raise PlanError(f"a parameter word needs a width: give np.uint32(...) or the like, not {value!r}")
+        data = value if isinstance(value, bytes | bytearray) else np.asarray(value).tobytes()
+        address, size = loaded.parameter_block(
+            checked_integer(launch, "the launch's ordinal", 0, self.image.launch_count - 1)
+        )
+        what = f"the offset of {len(data)} bytes in launch {launch}'s parameter block of {size}"
+        offset = checked_integer(offset, what, 0, size - len(data))
+        self._write_patches()  # what was set earlier must not overwrite this
+        loaded.write_bytes(address + offset, bytes(data))
 
     def _array(self, name: str) -> DeviceArray:
         loaded, typed = self._open(), True
-        if name in self._buffers:
+        if isinstance(name, str) and name in self._buffers:
             number, offset = self._buffers[name], 0
             dtype, shape = self._description.storages[number].dtype, self._description.storages[number].shape
         else:
@@ -123,8 +183,7 @@ class Program:
         anchor = Anchor.FIRST_STORAGE + number
         allocation = loaded.allocations[anchor]
         offset += loaded.anchors[anchor] - allocation.address
-        written = partial(self._unset.discard, name)
-        return DeviceArray(name, dtype, shape, allocation, offset, self.device.synchronize, written, typed)
+        return DeviceArray(name, dtype, shape, allocation, offset, self._channel, typed)
 
     def _variables(self, name: object) -> list[Variable]:
         description = self._description
@@ -139,6 +198,10 @@ class Program:
         ]
 
     def _variable(self, name: str) -> Variable:
+        if not isinstance(name, str):
+            raise PlanError(
+                f"a program's buffers and scalars go by name: use a string or .name, not {name!r}"
+            )
         found = self._variables(name)
         if len(found) > 1:
             raise PlanError(f"{len(found)} modules have a variable {name!r}; choose one with 'kernel:{name}'")
@@ -159,7 +222,10 @@ class Program:
         """
         if not self._ready:
             self._check_ready()
-        return self._channel.submit(self._selections.get((batch, index)) or self._select(batch, index))
+        selection = self._selections.get((batch, index)) or self._select(batch, index)
+        if self._patches.waiting:
+            return self._patches.submit(selection, selection.uses)
+        return self._channel.submit(selection, selection.uses)
 
     def run(
         self,
@@ -172,7 +238,12 @@ class Program:
         """Submit and wait. `progress` is called now and then with the number of launches that have ended."""
         timeout = None if timeout is None else checked_timeout(timeout)
         by_batches = None if progress is None else self._counting_launches(progress, batch, index)
-        self._channel.wait(self.submit(batch, index), timeout, by_batches)
+        try:
+            self._channel.wait(self.submit(batch, index), timeout, by_batches)
+        except KeyboardInterrupt:
+            if not self._channel.idle:  # it came between the submission and the wait
+                self._channel.interrupt()
+            raise
 
     def launches_in(self, batch: str | None = None, index: int | None = None) -> int:
         """How many launches `run` would make."""
@@ -190,15 +261,43 @@ class Program:
         return lambda _: progress((raw.launches_ended() or 0) - before)
 
     def _check_ready(self) -> None:
-        self._open()
-        if self._unset:
-            kinds = [
-                f"{'scalar' if name in self._scalars.dtypes else 'buffer'} {name!r}"
-                for name in sorted(self._unset)
-            ]
-            raise PlanError(f"{', '.join(kinds)} must be set before the program runs")
-        self._scalars.check_together()
+        if self._unchecked:
+            self._check_inputs()
+        self._write_patches()
         self._ready = True
+
+    def _write_patches(self) -> None:
+        loaded = self._open()
+        self._scalars.check_together()
+        if loaded.moved:
+            self._namer = Namer(self._description, tuple(loaded.anchors))
+            self._selections.clear()
+            self._scalars.rewrite_all()
+            loaded.follow_moves()
+        self._scalars.flush()
+
+    def _check_inputs(self) -> None:
+        allocations, scalars = self._open().allocations, self._scalars
+        unset = [
+            name
+            for name in sorted(self._unchecked)
+            if (
+                name not in scalars.values
+                if name in scalars.dtypes
+                else allocations[Anchor.FIRST_STORAGE + self._buffers[name]].unset
+            )
+        ]
+        if own := [name for name in unset if name not in self._bound]:
+            kinds = [f"{'scalar' if name in scalars.dtypes else 'buffer'} {name!r}" for name in own]
+            raise PlanError(f"{', '.join(kinds)} must be set before the program runs")
+        for name in unset:
+            warnings.warn(
+                f"buffer {name!r} is bound to an input that the host has not set, and that started as zeros; "
+                f"if that is meant, declare it with init=0 or first assign program[{name!r}][...] = 0",
+                PlanWarning,
+                stacklevel=4,
+            )
+        self._unchecked.clear()
 
     def _select(self, batch: str | None, index: int | None) -> _Selection:
         description, loaded = self._description, self._open()
@@ -213,9 +312,8 @@ class Program:
             indices = indices.reshape(passes, -1)[checked_integer(index, what, 0, passes - 1)]
         if len(self._selections) >= _REMEMBERED_SELECTIONS:
             self._selections.clear()
-        entries = loaded.tables[TableName.GPFIFO].view(np.uint64)[indices].tolist()
         selection = self._selections[batch, index] = _Selection(
-            entries, indices.tolist(), self._namer, loaded
+            loaded.entries[indices].tolist(), indices.tolist(), self._namer, loaded.uses(indices)
         )
         return selection
 
@@ -239,14 +337,15 @@ class Program:
             raise PlanError(
                 "these batches have no timestamps: realize plan.profiled(), or build with --profile"
             )
-        stamps = loaded.bytes_of(Anchor.SEMAPHORES).view(np.int64)[1::2]
+        stamps = np.frombuffer(loaded.allocations[Anchor.SEMAPHORES].view() or b"", np.int64)[1::2]
         by_batches = None if progress is None else self._counting_launches(progress, batch, index)
         found = []
         for position, (symbol, shift) in enumerate(batches):
             entry, number = selection.entries[position], selection.indices[position]
-            marked = _Selection([self._channel.mark_entry, entry], [number], self._namer, loaded)
+            marked = _Selection([self._channel.mark_entry, entry], [number], self._namer, selection.uses)
             so_far = by_batches and partial(_after_mark, by_batches, position)
-            self._channel.wait(self._channel.submit(marked), timeout, so_far)
+            submit = self._patches.submit if self._patches.waiting else self._channel.submit
+            self._channel.wait(submit(marked, marked.uses), timeout, so_far)
             if symbol.profile is not None and symbol.references:
                 ordinals = (
                     np.concatenate([np.arange(each.start, each.stop) for each in symbol.references]) + shift

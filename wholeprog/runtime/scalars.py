@@ -2,44 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
+from wholeprog.dtypes import is_integer
 from wholeprog.errors import PlanError
 from wholeprog.image.description import Description
-from wholeprog.image.sites import Bytes, Words
 from wholeprog.plan.declarations import ScalarBound, Terms
-from wholeprog.plan.values import converted, is_integer
+from wholeprog.plan.values import converted
+from wholeprog.runtime.loaded import Loaded, TableWords
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Dependent:
-    """Words, and what they hold with every scalar at 0. Writing base + sum anew is safe to interrupt."""
+    """Words that hold their base plus the scalars in `terms`, each times its factor."""
 
-    words: Words
-    base: int | NDArray[np.uint64]
+    words: TableWords
     terms: Terms
 
 
 class Scalars:
-    def __init__(self, description: Description, tables: Sequence[Bytes]) -> None:
+    """A program's scalars. Setting one only notes its value; `flush` writes the words for a submission."""
+
+    def __init__(self, description: Description, loaded: Loaded) -> None:
         self.dtypes = {scalar.name: scalar.dtype for scalar in description.scalars}
         self.values: dict[str, NDArray[Any]] = {}
         self._numbers = dict.fromkeys(self.dtypes, 0)  # an integer's value, or a float's bits
         self._dependents: dict[str, list[_Dependent]] = {name: [] for name in self.dtypes}
+        self._changed: set[str] = set()
         self._bounds: dict[str, list[ScalarBound]] = {name: [] for name in self.dtypes}
         self._joint_bounds = [bound for bound in description.bounds if len(bound.terms) != 1]
         for bound in description.bounds:
             if len(bound.terms) == 1:
                 self._bounds[bound.terms[0][0]].append(bound)
         for each in description.scalar_sites:
-            words = each.sites.words(tables[each.table], each.size)
-            base = words.read().astype(np.uint64)
-            dependent = _Dependent(words, int(base.flat[0]) if base.min() == base.max() else base, each.terms)
+            dependent = _Dependent(loaded.patchable(each.table, each.sites, each.size), each.terms)
             for name, _ in each.terms:
                 self._dependents[name].append(dependent)
 
@@ -52,18 +51,25 @@ class Scalars:
         return array.copy()
 
     def write(self, name: str, value: NDArray[Any]) -> None:
-        self.values[name] = value
-        self._numbers[name] = (
-            int(value) if is_integer(value.dtype) else int.from_bytes(value.tobytes(), "little")
-        )
-        for dependent in self._dependents[name]:
-            total = sum([self._numbers[each] * factor for each, factor in dependent.terms]) % (1 << 64)
-            dependent.words.write(dependent.base + total)
+        number = int(value) if is_integer(value.dtype) else int.from_bytes(value.tobytes(), "little")
+        self._changed.add(name)
+        self.values[name], self._numbers[name] = value, number
 
     def check_together(self) -> None:
         """Bounds on several scalars wait until a run: setting them one by one may pass through bad states."""
         for bound in self._joint_bounds:
             _check(bound, self._numbers)
+
+    def rewrite_all(self) -> None:
+        """Have the next flush write every word, since their bases have changed."""
+        self._changed.update(self.values)
+
+    def flush(self) -> None:
+        """Write the words of the scalars that have been set since the last flush."""
+        for dependent in {each: None for name in self._changed for each in self._dependents[name]}:
+            total = sum([self._numbers[each] * factor for each, factor in dependent.terms]) % (1 << 64)
+            dependent.words.write(dependent.words.base + total)
+        self._changed.clear()
 
     def release(self) -> None:
         """Let go of the tables."""

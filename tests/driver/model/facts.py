@@ -80,7 +80,6 @@ CHIPS = (GA10X, AD102, H100, GB202, GB10)
 class Sizes:
     """What differs between releases. A UVM request's status is in its last four bytes unless it is padded."""
 
-    version: int
     name: int
     memory_info: int
     address_space: int
@@ -102,7 +101,6 @@ def sizes_of(release):
         return changes[max((first for first in changes if first <= branch), default=535)]
 
     return Sizes(
-        version=by_branch({535: 776, 560: 1032}),
         name=by_branch({535: 132, 595: 68}),
         memory_info=by_branch({535: 436, 545: 444, 560: 460, 580: 1028}),
         address_space=by_branch({535: 48, 580: 56}),

@@ -16,10 +16,21 @@ class MmuFault(Exception):
     pass
 
 
+class Group(list):
+    """Channels that share a context."""
+
+    preemptible = False
+
+
 class Gpu:
-    """Attributes:
-    stalled: it takes work and does none, and reports nothing.
-    compute_entries: the ring entries that compute channels have been given.
+    """One card.
+
+    Attributes:
+        stalled: it takes work and does none, and reports nothing.
+        contended: another process wants it, which ends work that cannot be preempted.
+        doorbells_to_lose: so many of the next doorbells go unheard.
+        overtaken: the doorbells that arrived before their GPPut, and so announced nothing.
+        compute_entries: the ring entries that compute channels have been given.
     """
 
     def __init__(self, chip, index, minor):
@@ -28,6 +39,13 @@ class Gpu:
         self.uuid = bytes(range(0xA0 + index, 0xB0 + index))
         self.channels, self.tokens = [], itertools.count(0x4000_0002)
         self.usermode, self.stalled, self.compute_entries = None, False, 0
+        self.doorbell_in_bar1 = self.at_full_clocks = self.contended = False
+        self.doorbells_to_lose = self.overtaken = 0
+
+    @property
+    def doorbell_can_overtake(self):
+        """On a discrete Hopper or later, writes through BAR0 are not ordered behind those through BAR1."""
+        return self.chip.video_bytes and 0xC661 in self.chip.usermodes and not self.doorbell_in_bar1
 
     @property
     def compute_channel(self):
@@ -38,7 +56,13 @@ class Gpu:
             put(self.usermode.bytes, DOORBELL, 0)
             channel = next((channel for channel in self.channels if channel.token == token), None)
             insist(channel is not None, f"the doorbell got {token:#x}, which is no channel's token")
-            channel.fetch()
+            arrived, channel.rung_for = channel.rung_for == channel.fenced_put, channel.fenced_put
+            if self.doorbells_to_lose:
+                self.doorbells_to_lose -= 1
+            elif self.doorbell_can_overtake and not arrived:
+                self.overtaken += 1
+            else:
+                channel.fetch()
 
     def see_fence(self):
         self.hear_doorbell()
@@ -63,6 +87,7 @@ class Channel:
         insist(get(self.notifier, 14, "H") == 0, "the notifier was not cleared")
         self.token = self.space = self.engine = self.runner = self.mmu_fault = self.warp_error = None
         self.scheduled = self.faulted = False
+        self.debugger_mask = self.rung_for = 0
         self.get, self.fenced_put, self.fenced_ring, self.pending = 0, 0, b"", deque()
         group.append(self)
         gpu.channels.append(self)
@@ -149,6 +174,9 @@ class ComputeEngine:
         for area in channel.space.ranges.values():
             if area not in self.mapped and area.complete and area.base in USER_ADDRESSES:
                 self.mapped[area] = device.map(area.base, area.length, Usage.DATA, backing=area.bytes())
+        if channel.gpu.contended and not channel.group.preemptible:
+            channel.fault(109)
+            return
         if channel.pending:  # one at a time, so that a host that does not wait for ring space is caught
             device.ring[self.sent % channel.entries] = channel.take()
             self.sent += 1
@@ -164,7 +192,8 @@ class ComputeEngine:
             channel.fault(31)
         elif fault.pc is not None:
             channel.warp_error = (WARP_ERRORS.get(fault.kind, 0x01), fault.pc)
-            channel.fault(13)
+            if not channel.debugger_mask & 1:  # a debugger that takes fatal exceptions defers the recovery
+                channel.fault(13)
         else:
             channel.fault(32)
 

@@ -7,13 +7,15 @@ import mmap
 import os
 from dataclasses import dataclass
 
+from tests.driver.model import nvproxy
 from tests.driver.model.facts import GIB, Refusal, bits, get, insist, put, sizes_of
 from tests.driver.model.gpu import Gpu
 from tests.driver.model.rm import ResourceManager, user_memory
 from tests.driver.model.uvm import UvmSpace, uvm_requests
 
 CONTROL, UVM = "/dev/nvidiactl", "/dev/nvidia-uvm"
-MAP_FIXED = 0x10
+MAP_FIXED, MAP_FIXED_NOREPLACE = 0x10, 0x10_0000
+GPU_ADDRESSES = range(0x10_0000_0000, 1 << 40)
 RELEASES_SOMETHING = {0xC0104629, 0x1A, 0x1C, 0x22, 0x26}
 
 
@@ -37,14 +39,18 @@ class Call:
 
 
 class Kernel:
-    """Attributes:
-    node_errors: what opening a path gives instead of a descriptor.
-    fail_at, failure: the index in `calls` of one that fails, and how: "errno", "status" or "ctrl-c".
-    silent_request: a UVM request that returns without doing or writing anything.
-    untidy: what the kernel had to clean up, or was given back out of order.
+    """The kernel driver as a process sees it, directly or from inside gVisor.
+
+    Attributes:
+        sandboxed: requests pass through gVisor's nvproxy, which forwards only those that it knows.
+        node_errors: what opening a path gives instead of a descriptor.
+        fail_at, failure: the index in `calls` of one that fails, and how: "errno", "status" or "ctrl-c".
+        silent_request: a UVM request that returns without doing or writing anything.
+        untidy: what the kernel had to clean up, or was given back out of order.
     """
 
-    def __init__(self, libc, chips, release):
+    def __init__(self, libc, chips, release, sandboxed=False):
+        self.sandboxed = sandboxed
         self.libc, self.release, self.sizes = libc, release, sizes_of(release)
         # Minor numbers need not follow PCI order, and instances need not follow either.
         self.gpus = [Gpu(chip, index, minor=len(chips) + 1 - index) for index, chip in enumerate(chips)]
@@ -86,11 +92,15 @@ class Kernel:
 
     def _proc_files(self):
         available = self.host_available - self.rm.system_bytes()
-        return {
+        files = {
             "/proc/meminfo": f"MemTotal: {self.host_total >> 10} kB\nMemFree: 1024 kB\n"
             f"MemAvailable:   {available >> 10} kB\n",
-            "/proc/driver/nvidia/version": f"NVRM version: NVIDIA UNIX x86_64 Module  {self.release}\n",
         }
+        if not self.sandboxed:
+            files["/proc/driver/nvidia/version"] = (
+                f"NVRM version: NVIDIA UNIX x86_64 Module  {self.release}\n"
+            )
+        return files
 
     def _node_error(self, path):
         nodes = {CONTROL, UVM, *(gpu.node for gpu in self.gpus), *self.other_paths}
@@ -142,18 +152,19 @@ class Kernel:
         if bits(request, 31, 30) != 3 or bits(request, 15, 8) != 0x46:
             return failed(errno.EINVAL)
         data = user_memory(address, size)
-        if escape in (0xC8, 0xC9):
-            handler = self._card_info if escape == 0xC8 else self._register
+        if self.sandboxed and escape not in nvproxy.ESCAPES:
+            return failed(errno.EINVAL)
+        if handler := {0xC8: self._card_info, 0xC9: self._register, 0xD2: self._version}.get(escape):
             return 0 if not fails and handler(file, data) else failed(errno.EINVAL)
         expected_size, status_at, handler = self.rm.escapes.get(escape, (None, None, None))
-        if size != expected_size or file.path != CONTROL:
+        if size != expected_size or (file.path == CONTROL) == (escape == 0x27):  # that one goes to a GPU
             return failed(errno.EINVAL)
         put(data, status_at, 0xFFFF if fails else status_of(handler, file, data))
         return 0
 
     def _uvm_ioctl(self, file, request, address, fails):
         requests = uvm_requests(self.sizes)
-        if request not in requests:
+        if request not in requests or (self.sandboxed and request not in nvproxy.UVM_REQUESTS):
             return failed(errno.EINVAL)
         size, status_at, handler = requests[request]
         data = user_memory(address, size)  # whatever the caller's size is
@@ -174,6 +185,14 @@ class Kernel:
             put(entry, 56, gpu.minor)
         return True
 
+    def _version(self, file, data):
+        """Any command but the query would compare versions, and log a mismatch."""
+        if file.path != CONTROL or len(data) != 72 or get(data, 0) != 0x32:
+            return False
+        put(data, 4, 1)
+        data[8:] = self.release.encode().ljust(64, b"\0")
+        return True
+
     def _register(self, file, data):
         control = self.files.get(get(data, 0, "i")) if len(data) == 4 else None
         if control is None or control.path != CONTROL or file.control is not None:
@@ -182,6 +201,8 @@ class Kernel:
         return True
 
     def mmap(self, address, size, protection, flags, descriptor, offset):
+        if flags & MAP_FIXED_NOREPLACE:
+            return self.libc.mmap(address, size, protection, flags, descriptor, offset)
         if flags & mmap.MAP_ANONYMOUS:
             insist(
                 flags & MAP_FIXED and self.mappings.pop(address, None) == size, "a stray anonymous mapping"
@@ -195,8 +216,10 @@ class Kernel:
         memory, length = file.mapping
         if size != length:
             return failed(errno.ERANGE if file.path == CONTROL else errno.ENXIO)
-        insist(flags == mmap.MAP_SHARED, "device memory must be mapped shared, and not over something else")
-        mapped = self.libc.mmap(address, size, protection, flags, memory.descriptor, 0)
+        fixed = MAP_FIXED if (address or 0) in GPU_ADDRESSES and address not in self.mappings else 0
+        insist(flags == mmap.MAP_SHARED | fixed, "device memory must be mapped shared, and over nothing else")
+        mapped = self.libc.mmap(address, size, protection, flags, memory.cpu_descriptor, 0)
+        memory.cpu_address = mapped
         self.mappings[mapped] = size
         return mapped
 

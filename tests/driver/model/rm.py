@@ -8,11 +8,13 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+from tests.driver.model import nvproxy
 from tests.driver.model.facts import MIB, bits, get, insist, put, require
-from tests.driver.model.gpu import Channel
+from tests.driver.model.gpu import Channel, Group
 
 CLIENT, DEVICE, SUBDEVICE, SYSTEM, VIDEO = 0x41, 0x80, 0x2080, 0x3E, 0x40
 SPACE, GROUP, SHARE, DEBUGGER = 0x90F1, 0xA06C, 0x9067, 0x83DE
+PINNED, HOPPER_USERMODE = 0x71, 0xC661
 ARGUMENT, BAD_CLIENT, BAD_HANDLE, BAD_PARENT, BAD_STATE = 0x1F, 0x23, 0x33, 0x36, 0x40
 NO_MEMORY, UNSUPPORTED, NOT_FOUND = 0x51, 0x56, 0x57
 
@@ -22,16 +24,25 @@ def user_memory(address, size):
 
 
 class Pages:
-    """Memory that the process can map too."""
+    """Memory that the process can map too. `bytes` is what the GPU sees of it.
 
-    def __init__(self, size, in_video_memory=False):
-        self.size, self.in_video_memory = size, in_video_memory
-        self.descriptor = os.memfd_create("gpu")
-        weakref.finalize(self, os.close, self.descriptor)
-        os.ftruncate(self.descriptor, size)
-        self.bytes = mmap.mmap(self.descriptor, size)
-        self.cpu_cached = self.kernel_mapped = False
-        self.window_bytes = self.gpu_mappings = 0
+    System memory that the GPU caches is not coherent with the CPU. The model's L2 is as unkind as can be: it
+    never writes back and never reads again, so the CPU gets pages of its own.
+    """
+
+    def __init__(self, size, in_video_memory=False, gpu_cached=False):
+        self.size, self.in_video_memory, self.gpu_cached = size, in_video_memory, gpu_cached
+        descriptor = self._new_file()
+        self.bytes = mmap.mmap(descriptor, size)
+        self.cpu_descriptor = self._new_file() if gpu_cached and not in_video_memory else descriptor
+        self.cpu_cached = self.kernel_mapped = self.huge = False
+        self.window_bytes = self.gpu_mappings = self.cpu_address = 0
+
+    def _new_file(self):
+        descriptor = os.memfd_create("gpu")
+        weakref.finalize(self, os.close, descriptor)
+        os.ftruncate(descriptor, self.size)
+        return descriptor
 
     def soil(self):
         """Nothing promises that new memory is clean."""
@@ -55,10 +66,12 @@ class Object:
 class ResourceManager:
     def __init__(self, kernel):
         self.kernel, self.objects = kernel, {}
-        self.mig = self.refuses_debugger = False
+        self.mig = self.refuses_debugger = self.fragmented = False
+        self.refused_controls = set()
         self._handles = itertools.count(0xCAF00001)
         # The size of the argument, where its status is, and what handles it.
         self.escapes = {
+            0x27: (56, 40, self.pin),
             0x29: (16, 12, self.free),
             0x2A: (32, 28, self.control),
             0x2B: (32, 28, self.allocate),
@@ -89,6 +102,7 @@ class ResourceManager:
     def allocate(self, file, data):
         client, parent_handle, wanted, kind = (get(data, offset) for offset in (0, 4, 8, 12))
         require(wanted not in self.objects, 0x19)
+        require(not self.kernel.sandboxed or kind in nvproxy.CLASSES, 0x22)
         item = Object(wanted or next(self._handles), kind, None)
         if kind == CLIENT:
             require(client == parent_handle == 0, ARGUMENT)
@@ -100,10 +114,20 @@ class ResourceManager:
             parents, size, construct = self._class(kind, item.gpu)
             require(item.parent.kind in parents, BAD_PARENT)
             pointer = get(data, 16, "Q")
-            require(bool(pointer) == bool(size), ARGUMENT)
-            construct(item, user_memory(pointer, size) if size else None)  # paramsSize is not consulted
+            require(bool(pointer) == bool(size) or kind == HOPPER_USERMODE, ARGUMENT)
+            construct(item, user_memory(pointer, size) if pointer else None)  # paramsSize is not consulted
         self.objects[item.handle] = item
         put(data, 8, item.handle)
+
+    def pin(self, file, data):
+        device = self.find(file.control, get(data, 0), get(data, 4), [DEVICE])
+        handle, address, size = get(data, 8), get(data, 24, "Q"), get(data, 32, "Q") + 1
+        require(handle and handle not in self.objects, 0x19)
+        require(get(data, 12) == PINNED and get(data, 16) == 0x4000_1010, 0x29)
+        require(file.path == device.gpu.node and address % mmap.PAGESIZE == 0, ARGUMENT)
+        pages = Pages(size)
+        pages.bytes = user_memory(address, size)
+        self.objects[handle] = Object(handle, PINNED, device, device.gpu, pages)
 
     def _class(self, kind, gpu):
         """The possible parents, the parameters' size and the constructor."""
@@ -123,6 +147,7 @@ class ResourceManager:
             classes |= dict.fromkeys(chip.channels, ([GROUP], sizes.channel, self._new_channel))
             classes |= dict.fromkeys((chip.compute, *chip.copies), (chip.channels, 0, self._new_engine))
             classes |= dict.fromkeys(chip.usermodes, ([SUBDEVICE], 0, self._new_usermode))
+            classes[HOPPER_USERMODE] = ([SUBDEVICE], 2, self._new_usermode)
         return classes[kind]
 
     def _new_device(self, item, data):
@@ -142,20 +167,22 @@ class ResourceManager:
         require(size and limit == size - 1 and alignment.bit_count() == 1 and get(data, 32) == 6, ARGUMENT)
         require(get(data, 48, "Q") == get(data, 56, "Q") == get(data, 112) == 0, ARGUMENT)
         require(bits(attr, 26, 25) == (1 if item.kind == SYSTEM else 0), ARGUMENT)
-        if bits(attr, 24, 23) == 3:
-            require(item.kind == VIDEO and bits(attr2, 21, 20) == 1 and size % (2 * MIB) == 0, ARGUMENT)
+        huge, gpu_cached = bits(attr, 24, 23) == 3, bits(attr2, 3, 2) != 2
+        if huge:
+            require(bits(attr2, 21, 20) == 1 and size % (2 * MIB) == 0, ARGUMENT)
+            require(not self.fragmented, NO_MEMORY)
         if item.kind == VIDEO:
             require(size <= self.video_free(item.gpu), NO_MEMORY)
         else:
             insist(self.system_bytes() + size < self.kernel.host_available, "the machine has frozen")
-            insist(bits(attr2, 3, 2) == 2, "the GPU would keep stale copies of system memory in its L2")
-        pages = item.state = Pages(size, item.kind == VIDEO)
+        pages = item.state = Pages(size, item.kind == VIDEO, gpu_cached)
+        pages.huge = huge
         pages.cpu_cached, pages.kernel_mapped = bits(attr, 31, 29) in (1, 5), kind == 13
         pages.soil()
 
     def _new_group(self, item, data):
         require(get(data, 12) == 1, ARGUMENT)
-        item.state = []
+        item.state = Group()
 
     def _new_share(self, item, data):
         require(get(data, 4) == 1, ARGUMENT)
@@ -184,11 +211,14 @@ class ResourceManager:
 
     def _new_usermode(self, item, data):
         item.state = item.gpu.usermode = item.gpu.usermode or Pages(0x10000)
+        require(data is None or not data[1], 0x1B)  # bPriv is the kernel's
+        item.gpu.doorbell_in_bar1 = data is not None and bool(data[0])
 
     def _new_debugger(self, item, data):
         require(not self.refuses_debugger, 0x1B)
         require(get(data, 4) == item.client.handle, BAD_CLIENT)
         item.state = self.sibling(item, get(data, 8), [item.gpu.chip.compute]).parent
+        item.state.state.debugger_mask = 0xFFFF
 
     # Mapping and freeing
 
@@ -222,9 +252,9 @@ class ResourceManager:
         for child in [child for child in self.objects.values() if child.parent is item]:
             self._destroy(child, asked=False)
         del self.objects[item.handle]
-        if item.kind in (SYSTEM, VIDEO, GROUP, DEBUGGER) and not asked:
+        if item.kind in (SYSTEM, VIDEO, PINNED, GROUP, DEBUGGER) and not asked:
             untidy.append(f"an object of class {item.kind:#x} was left to its parent")
-        if item.kind in (SYSTEM, VIDEO) and item.state.gpu_mappings:
+        if item.kind in (SYSTEM, VIDEO, PINNED) and item.state.gpu_mappings:
             untidy.append("memory was freed while UVM held it, which releases nothing")
         if isinstance(item.state, Channel):
             if item.state.space is not None:
@@ -243,27 +273,39 @@ class ResourceManager:
         item, sizes = self.find(file, get(data, 0), get(data, 4)), self.kernel.sizes
         channels = item.gpu.chip.channels if item.gpu else ()
         controls = {
-            0x13E: ([CLIENT], sizes.version, self._version),
             0x205: ([CLIENT], 32, self._id_info),
             0x800201: ([DEVICE], 16, self._class_list),
             0x20800110: ([SUBDEVICE], sizes.name, self._name),
             0x2080014A: ([SUBDEVICE], 268, self._uuid),
             0x20801201: ([SUBDEVICE], 32, self._graphics_info),
+            0x20801210: ([SUBDEVICE], 32, self._preemption),
             0x2080122B: ([SUBDEVICE], 24, self._tpc_mask),
             0x20801303: ([SUBDEVICE], sizes.memory_info, self._memory_info),
             0x20801701: ([SUBDEVICE], 16, self._architecture),
+            0x2080200A: ([SUBDEVICE], 8, self._boost),
+            0x83DE0309: ([DEBUGGER], 4, self._exception_mask),
             0x83DE030C: ([DEBUGGER], 4824, self._sm_errors),
             0x83DE0328: ([DEBUGGER], 72, self._mmu_faults),
             0xA06C0101: ([GROUP], sizes.schedule, self._schedule),
             0xC36F0108: (channels, 4, self._token),
         }
         kinds, size, handler = controls.get(get(data, 8), ((), 0, None))
-        require(item.kind in kinds, UNSUPPORTED)
+        require(not self.kernel.sandboxed or get(data, 8) in nvproxy.CONTROLS, UNSUPPORTED)
+        require(item.kind in kinds and get(data, 8) not in self.refused_controls, UNSUPPORTED)
         require(get(data, 24) == size and get(data, 16, "Q"), ARGUMENT)
         handler(item, user_memory(get(data, 16, "Q"), size))
 
-    def _version(self, item, data):
-        data[:256] = self.kernel.release.encode().ljust(256, b"\0")
+    def _boost(self, item, data):
+        require(get(data, 4) <= 3600 or get(data, 4) == 0xFFFF_FFFF, ARGUMENT)
+        item.gpu.at_full_clocks = bits(get(data, 0), 1, 0) == 2 and get(data, 4) == 0xFFFF_FFFF
+
+    def _preemption(self, item, data):
+        group = self.sibling(item, get(data, 4), [GROUP]).state
+        require(get(data, 0) == 1 and get(data, 12) <= 2, ARGUMENT)
+        group.preemptible = get(data, 12) == 2
+
+    def _exception_mask(self, item, data):
+        item.state.state.debugger_mask = get(data, 0)
 
     def _id_info(self, item, data):
         gpu = next((gpu for gpu in self.kernel.gpus if gpu.gpu_id == get(data, 0)), None)

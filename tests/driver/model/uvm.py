@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tests.driver.model.facts import MIB, get, insist, require
-from tests.driver.model.rm import SPACE, SYSTEM, VIDEO
+from tests.driver.model.rm import PINNED, SPACE, SYSTEM, VIDEO
 
 ILLEGAL, BAD_ADDRESS, ARGUMENT, BAD_CHANNEL, BAD_DEVICE = 0x16, 0x1E, 0x1F, 0x21, 0x26
 OUT_OF_RANGE, IN_USE = 0x5B, 0x68
@@ -11,8 +11,10 @@ OUT_OF_RANGE, IN_USE = 0x5B, 0x68
 
 @dataclass(eq=False)
 class Range:
-    """Attributes:
-    pieces: the offset, length and page size of each mapping in it.
+    """Addresses for one allocation.
+
+    Attributes:
+        pieces: the offset, length and page size of each mapping in it.
     """
 
     base: int
@@ -159,7 +161,7 @@ def map_allocation(space, data):
     space.require_gpu(data[24:])
     require(space.rm_space is not None, BAD_DEVICE)
     require(base in space.rm_space.state and base + length - 1 in space.rm_space.state, OUT_OF_RANGE)
-    pages = space.rm_object(data, len(data) - 16, [SYSTEM, VIDEO]).state
+    pages = space.rm_object(data, len(data) - 16, [SYSTEM, VIDEO, PINNED]).state
     require(offset + length <= pages.size, 0x37)
     insist(offset == base - area.base and area.pages in (None, pages), "a range is one allocation, in order")
     if area.pages is None:
