@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from xml.etree.ElementTree import Element, tostring
 
 from wholeprog.analysis.markup import PICTURE_STYLE, Child, colour, element, style
-from wholeprog.analysis.profiles import Profile, Row
 from wholeprog.analysis.roofline import roofline
 from wholeprog.analysis.tables import Column, Table, causes, caveats, peaks, tables, verdicts
 from wholeprog.analysis.text import duration, quantity, shortened
 from wholeprog.analysis.timeline import Timeline
+from wholeprog.analysis.timings import Row, TimedRun
 
 _MOST_ROWS = 50
 _CLOSE_UP = 100  # launches
@@ -56,7 +56,7 @@ td.name { min-width: 260px; white-space: pre-wrap; overflow-wrap: anywhere;
 """
 
 
-def page(profile: Profile, title: str, by: str, transfer_bytes: float | None) -> str:
+def page(profile: TimedRun, title: str, by: str, transfer_bytes: float | None) -> str:
     title = title or "Profile"
     head = element(
         "head",
@@ -82,7 +82,7 @@ def page(profile: Profile, title: str, by: str, transfer_bytes: float | None) ->
     return f"<!DOCTYPE html>\n{tostring(document, encoding='unicode', method='html')}\n"
 
 
-def _tiles(profile: Profile) -> Iterator[Element]:
+def _tiles(profile: TimedRun) -> Iterator[Element]:
     facts = {
         "modelled time" if profile.modelled else "measured time": duration(profile.seconds),
         "launches": f"{len(profile.launches):,}",
@@ -95,14 +95,14 @@ def _tiles(profile: Profile) -> Iterator[Element]:
     return (element("div", element("b", value), what, kind="tile") for what, value in facts.items())
 
 
-def _timelines(profile: Profile, by: str) -> Iterator[Element]:
+def _timelines(profile: TimedRun, by: str) -> Iterator[Element]:
     whole = Timeline(profile, by)
     yield _section("Timeline", whole.picture(), _note(whole.caption) if whole.sliced else None)
     if whole.sliced:
         yield _section(f"The first {_CLOSE_UP} launches", Timeline(profile, by, _CLOSE_UP).picture())
 
 
-def _roofline_section(profile: Profile) -> Element | None:
+def _roofline_section(profile: TimedRun) -> Element | None:
     if not profile.estimate:
         return None
     return _section(
@@ -112,7 +112,7 @@ def _roofline_section(profile: Profile) -> Element | None:
     )
 
 
-def _estimate_section(profile: Profile, transfer_bytes: float | None) -> Element | None:
+def _estimate_section(profile: TimedRun, transfer_bytes: float | None) -> Element | None:
     if not (estimate := profile.estimate):
         return None
     shares = (
@@ -126,7 +126,7 @@ def _estimate_section(profile: Profile, transfer_bytes: float | None) -> Element
     )
 
 
-def _assumptions(profile: Profile, transfer_bytes: float | None) -> Iterator[Element]:
+def _assumptions(profile: TimedRun, transfer_bytes: float | None) -> Iterator[Element]:
     card = profile.figures
     machine = [
         ("SMs", f"{card.sm_count} at {card.gigahertz:g} GHz"),

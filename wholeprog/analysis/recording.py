@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from wholeprog.analysis import cost
 from wholeprog.analysis.cost import Floats, Load
 from wholeprog.analysis.profiles import Profile
+from wholeprog.analysis.timings import Integers
 from wholeprog.device import Counters
 from wholeprog.errors import DeviceError, PlanError
 from wholeprog.figures import ARITHMETIC, SECTOR_BYTES, Figures
@@ -44,10 +45,10 @@ def profile(
     facts, counting = program.device.facts, _counting_program(program, counters)
     run = partial(Program.profile, batch=batch, index=index, timeout=timeout, progress=progress)
 
-    load = None
+    load = conflicts = None
     if counting is not None:
         timings, counts = _run_counted(counting, run)
-        load = _load_of(counting, counting._select(batch, index).indices, timings, counts)
+        load, conflicts = _work_of(counting, counting._select(batch, index).indices, timings, counts)
     if counting is not program:
         timings = run(program)
     if not len(timings):
@@ -66,6 +67,7 @@ def profile(
         launches=timings,
         untimed=program.launches_in(batch, index) - len(timings),
         _load=load,
+        _bank_conflicts=conflicts,
     )
 
 
@@ -88,12 +90,13 @@ def _counting_program(program: Program, counters: bool | Program | None) -> Prog
 
 
 def _run_counted(program: Program, run: Callable[[Program], NDArray[Any]]) -> tuple[NDArray[Any], Floats]:
-    """The timings, and a row for every launch that ran: its flops by kind, its bytes and its instructions."""
+    """The timings, and a row for every launch that ran: flops by kind, bytes, instructions, conflicts."""
     counts = array("d")
 
     def record(qmd: int, counters: Counters) -> None:
         counts.extend([counters.flops_by_kind.get(kind, 0) for kind in ARITHMETIC])
         counts.extend((SECTOR_BYTES * counters.distinct_sectors, sum(counters.instructions.values())))
+        counts.append(counters.bank_conflicts)
 
     program.device.synchronize()
     program.device.raw.observe(record)
@@ -101,14 +104,19 @@ def _run_counted(program: Program, run: Callable[[Program], NDArray[Any]]) -> tu
         timings = run(program)
     finally:
         program.device.raw.observe(None)
-    return timings, np.frombuffer(counts).reshape(-1, len(ARITHMETIC) + 2)
+    return timings, np.frombuffer(counts).reshape(-1, len(ARITHMETIC) + 3)
 
 
-def _load_of(program: Program, batches: list[int], timings: NDArray[Any], counts: Floats) -> Load:
+def _work_of(
+    program: Program, batches: list[int], timings: NDArray[Any], counts: Floats
+) -> tuple[Load, Integers]:
     """Batches ran one at a time and the profiled ones in order, so the others' rows only need leaving out."""
     image = program.image
     if len(counts) != len(timings):
         timed = np.isin(batches, timings["batch"])
         counts = counts[np.repeat(timed, image.description.launch_counts[batches])]
     blocks = image.qmd_column("grid_x") * image.qmd_column("grid_y") * image.qmd_column("grid_z")
-    return Load(counts[:, :-2], counts[:, -2], counts[:, -1], blocks[timings["launch"]].astype(np.float64))
+    flops, (bytes_, instructions, conflicts) = counts[:, : len(ARITHMETIC)], counts[:, len(ARITHMETIC) :].T
+    return Load(flops, bytes_, instructions, blocks[timings["launch"]].astype(np.float64)), conflicts.astype(
+        np.int64
+    )

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
 from wholeprog.analysis.markup import PALETTE, colour, element, label, picture
-from wholeprog.analysis.profiles import Profile, Row
 from wholeprog.analysis.text import number, quantity, shortened
+from wholeprog.analysis.timings import Row, TimedRun
 from wholeprog.figures import Figures
 
 _WIDTH, _HEIGHT = 1000, 420
@@ -42,7 +42,7 @@ class _Axis:
         return [10.0**power for power in range(self.low, self.high + 1)]
 
 
-def roofline(profile: Profile) -> Element:
+def roofline(profile: TimedRun) -> Element:
     """The profile must have counters."""
     assert profile._load
     card, rows = profile.figures, profile.by("kernel", len(PALETTE))

@@ -8,8 +8,8 @@ from math import inf, prod
 from typing import Any, NamedTuple
 
 from wholeprog.analysis.cost import Advice, Estimate
-from wholeprog.analysis.profiles import GROUPINGS, Profile, Row
 from wholeprog.analysis.text import counted, duration, number, quantity
+from wholeprog.analysis.timings import GROUPINGS, Row, TimedRun
 from wholeprog.figures import ARITHMETIC, Figures
 
 
@@ -64,6 +64,7 @@ _COSTS = (
     _BOUND,
     _estimated("estimate", "number", lambda cost, _: duration(cost.seconds)),
     _estimated("its largest part", "words", lambda cost, _: max(cost.parts, key=cost.parts.__getitem__)),
+    Column("bank conflicts", "number", lambda row: f"{row.bank_conflicts or 0:,}"),
 )
 _SHAPE = (
     Column("grid", "number", lambda row: _extents(row.grid)),
@@ -71,7 +72,7 @@ _SHAPE = (
 )
 
 
-def caveats(profile: Profile) -> Iterator[str]:
+def caveats(profile: TimedRun) -> Iterator[str]:
     if profile.modelled:
         yield "These times are modelled by the software device. They were not measured on a GPU."
     yield "Profiling makes each launch wait for the last, so the total is not the production time."
@@ -108,7 +109,7 @@ def peaks(card: Figures) -> list[tuple[str, str, str]]:
     ]
 
 
-def tables(profile: Profile, top: int | None) -> Iterator[Table]:
+def tables(profile: TimedRun, top: int | None) -> Iterator[Table]:
     def table(title: str, grouping: str, rows: list[Row], *columns: Column) -> Table:
         if len(rows) < (count := len(profile._groups(grouping).ranking)):
             title += f" (the costliest {len(rows):,} of {count:,})"
@@ -146,7 +147,7 @@ def tables(profile: Profile, top: int | None) -> Iterator[Table]:
     yield table("Time by launch", "launch", launches, ordinal, *_SHAPE, _OCCUPANCY, *times, *costs)
 
 
-def plain_report(profile: Profile, top: int | None, advice: Advice | None) -> dict[str, Any]:
+def plain_report(profile: TimedRun, top: int | None, advice: Advice | None) -> dict[str, Any]:
     """Of JSON's types alone."""
     report = {
         "device": profile.device,

@@ -19,8 +19,8 @@ from wholeprog.analysis.markup import (
     picture,
     style,
 )
-from wholeprog.analysis.profiles import Profile
 from wholeprog.analysis.text import counted, duration, shortened, time_unit
+from wholeprog.analysis.timings import TimedRun
 from wholeprog.analysis.trace import batch_bounds
 
 MOST_DRAWN = 600  # launches; of more, a lane shows its share of each slice of the time
@@ -33,7 +33,7 @@ _MOST_BATCHES = 80
 _MOST_TICKS = 8
 
 
-def timeline_file(profile: Profile, title: str, by: str) -> str:
+def timeline_file(profile: TimedRun, title: str, by: str) -> str:
     """With a heading and a background of its own."""
     timeline = Timeline(profile, by)
     height = _HEADING_HEIGHT + timeline.height + _MARGIN / 2
@@ -58,7 +58,7 @@ def timeline_file(profile: Profile, title: str, by: str) -> str:
 class Timeline:
     """Of a profile's first `count` launches, or of all."""
 
-    def __init__(self, profile: Profile, by: str, count: int | None = None) -> None:
+    def __init__(self, profile: TimedRun, by: str, count: int | None = None) -> None:
         self._profile, self._launches = profile, profile.launches[:count]
         self._lengths = profile._lengths[:count]
         self._total = max(int(self._launches["end"][-1]), 1)

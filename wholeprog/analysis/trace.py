@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from wholeprog.analysis.profiles import Integers, Profile
+from wholeprog.analysis.timings import Integers, TimedRun
 
 _PROCESS, _BATCH_TRACK, _LAUNCH_TRACK = 1, 2, 3
 _CHUNK = 1 << 14  # events, so that memory does not grow with the trace
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
 
 
-def trace_chunks(profile: Profile) -> Iterator[bytes]:
+def trace_chunks(profile: TimedRun) -> Iterator[bytes]:
     process = f"{profile.device}: launches serialised" + ", times modelled" * profile.modelled
     names = [
         _naming("process_name", _PROCESS, process),
@@ -35,13 +35,13 @@ def gzipped(chunks: Iterable[bytes]) -> Iterator[bytes]:
     yield compressor.flush()
 
 
-def batch_bounds(profile: Profile) -> tuple[Integers, Integers]:
+def batch_bounds(profile: TimedRun) -> tuple[Integers, Integers]:
     """The positions in `profile.launches` of each batch's first launch, and of its last."""
     firsts = np.flatnonzero(np.diff(profile.launches["batch"], prepend=-1))
     return firsts, np.append(firsts[1:], len(profile.launches)) - 1
 
 
-def _batch_events(profile: Profile) -> Iterator[list[str]]:
+def _batch_events(profile: TimedRun) -> Iterator[list[str]]:
     (firsts, lasts), launches, groups = batch_bounds(profile), profile.launches, profile._groups("batch")
     openings = {key: _opening(_BATCH_TRACK, groups.name_of(key), "batch") for key in groups.ranking.tolist()}
     columns = (
@@ -57,7 +57,7 @@ def _batch_events(profile: Profile) -> Iterator[list[str]]:
         ]
 
 
-def _launch_events(profile: Profile) -> Iterator[list[str]]:
+def _launch_events(profile: TimedRun) -> Iterator[list[str]]:
     description, launches, costs = profile.image.description, profile.launches, profile._costs
     openings = [
         _opening(_LAUNCH_TRACK, label.source, description.kernels[label.kernel].name)

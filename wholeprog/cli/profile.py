@@ -10,9 +10,10 @@ import typer
 
 from wholeprog import analysis
 from wholeprog.analysis import Advice, Profile
-from wholeprog.analysis.profiles import GROUPINGS, checked_output
+from wholeprog.analysis.profiles import checked_output
 from wholeprog.analysis.tables import caveats, peaks, plain_report, tables, verdicts
 from wholeprog.analysis.text import counted, duration, quantity, shortened
+from wholeprog.analysis.timings import GROUPINGS
 from wholeprog.cli.arrays import InputArguments, set_inputs
 from wholeprog.cli.output import DeviceOption, JsonOption, print_json, print_table, progress_bar, visible
 from wholeprog.errors import PlanError

@@ -10,12 +10,14 @@ from collections.abc import Callable
 from wholeprog.device import Counters, DeviceFacts, Memory, RawFault, Usage
 from wholeprog.encoding.targets import Target, find_target
 from wholeprog.errors import DeviceError
+from wholeprog.simulator.checks.footprints import Ranges
 from wholeprog.simulator.commands.channel import Channel
 from wholeprog.simulator.commands.compute import ComputeEngine
-from wholeprog.simulator.engine.execution import Host, Races
+from wholeprog.simulator.engine.checking import Checking
+from wholeprog.simulator.engine.execution import Host
 from wholeprog.simulator.engine.faults import Faulted, Kind
 from wholeprog.simulator.engine.launches import Loader
-from wholeprog.simulator.engine.memory import AddressSpace
+from wholeprog.simulator.engine.memory import PageTable
 
 WATCHDOG_CYCLES = 1 << 33  # about five seconds of one SM partition
 _SLICE_SECONDS = 0.02
@@ -63,9 +65,10 @@ class SoftwareDevice:
             patience=_PATIENCE_SECONDS,
         )
         self.ring = memoryview(bytearray(8 * ring_entries)).cast("Q")
-        self._memory = AddressSpace(shadowed=check)
+        self._memory = PageTable(shadowed=check)
         self._loader = Loader(target, self._memory, sm_count, min(watchdog, 1 << 63))
-        self._engine = ComputeEngine(Host(self._loader, cores, Races() if check else None))
+        self._checking = Checking(self._loader) if check else None
+        self._engine = ComputeEngine(Host(self._loader, cores, self._checking))
         self._lock = threading.RLock()
         self._closed = False
         self._fault: RawFault | None = None
@@ -131,6 +134,16 @@ class SoftwareDevice:
                 raise DeviceError("counters cannot be turned on or off while a launch is running")
             self._engine.observe(observer)
 
+    def on_footprint(self, callback: Callable[[int, int, Ranges], object] | None) -> None:
+        """With `check=True`, have each launch's footprint in global memory reported when the launch ends.
+
+        The callback is given the QMD's address, the grid id in the launch's constant bank, and a record array
+        of merged byte ranges, ordered by kind and then by address. Its fields are `start` and `stop`; `kind`,
+        which is 0 for reads, 1 for writes and 2 for atomics; and `pc`, the address of the first instruction
+        that touched the range's first 4 KiB page in that way. None stops the reports.
+        """
+        self._require_checks().on_footprint = callback
+
     def close(self) -> None:
         with self._lock:
             self.abandon()
@@ -143,6 +156,11 @@ class SoftwareDevice:
         self._channel = Channel(self._engine, self.ring)
         self._work = self._channel.work()
         self._fault = None
+
+    def _require_checks(self) -> Checking:
+        if self._checking is None:
+            raise DeviceError("this needs a software device that was opened with check=True")
+        return self._checking
 
     def _require_open(self) -> None:
         if self._closed:

@@ -11,10 +11,15 @@ from wholeprog.encoding.targets import Target
 from wholeprog.figures import ARITHMETIC, SCHEDULERS_PER_SM, published_figures
 from wholeprog.simulator.engine.state import Space
 from wholeprog.simulator.jit.handlers import definitions
+from wholeprog.simulator.opcodes.banks import CONFLICT_CYCLES
 
 
 class ModelledClock:
-    """The modelled time. A launch takes the longer of issuing its instructions and moving its bytes."""
+    """The modelled time.
+
+    A launch takes the longer of issuing its instructions and moving its bytes, and then the time that its
+    warps are held up by bank conflicts.
+    """
 
     def __init__(self, target: Target, sm_count: int) -> None:
         self.nanoseconds = 1
@@ -24,16 +29,17 @@ class ModelledClock:
     def cycles(self) -> int:
         return int(self.nanoseconds * self._figures.gigahertz)
 
-    def charge(self, cycles: int, global_bytes: int, blocks: int, warps: int) -> int:
-        """For one launch. Gives its nanoseconds."""
+    def charge(self, cycles: int, global_bytes: int, blocks: int, warps: int, conflicts: int = 0) -> int:
+        """For one launch, whose `cycles` include those of its conflicts. Gives its nanoseconds."""
         figures, schedulers = self._figures, min(blocks * min(warps, SCHEDULERS_PER_SM), self._schedulers)
-        busy = max(cycles / schedulers / figures.gigahertz, global_bytes / figures.memory_gbps)
+        rate, held = schedulers * figures.gigahertz, conflicts * CONFLICT_CYCLES
+        busy = max((cycles - held) / rate, global_bytes / figures.memory_gbps) + held / rate
         elapsed = int(1000 * figures.launch_microseconds + busy)
         self.nanoseconds += elapsed
         return elapsed
 
 
-def counters_of(tallies: Sequence[Any], nanoseconds: int) -> Counters:
+def counters_of(tallies: Sequence[Any], nanoseconds: int, conflicts: int = 0) -> Counters:
     opcodes, classes = Counter[str](), Counter[str]()
     for tally in tallies:
         for (opcode, definition), count in zip(definitions().items(), tally.opcodes, strict=False):
@@ -59,4 +65,5 @@ def counters_of(tallies: Sequence[Any], nanoseconds: int) -> Counters:
         flops=sum(flops.values()),
         flops_by_kind={kind: count for kind, count in flops.items() if count},
         modelled_nanoseconds=nanoseconds,
+        bank_conflicts=conflicts,
     )

@@ -7,48 +7,24 @@ import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import Any
 
-from wholeprog.device import RawFault
-from wholeprog.simulator.checks import races
+from wholeprog.device import Counters, RawFault
 from wholeprog.simulator.engine import reports, scheduler
+from wholeprog.simulator.engine.checking import Checking
+from wholeprog.simulator.engine.counters import ModelledClock, counters_of
 from wholeprog.simulator.engine.faults import Faulted, Kind
 from wholeprog.simulator.engine.launches import Loader, Scheduled, Template
 from wholeprog.simulator.engine.memory import host_address, reserve
-from wholeprog.simulator.engine.state import Checker, Stop, Tally, Warp, Worker
+from wholeprog.simulator.engine.state import Stop, Tally, Warp, Worker
 from wholeprog.simulator.jit.native.linker import entry_point
 
 _SLICE, _INSTRUMENTED_SLICE = 1 << 21, 1 << 17  # cycles: a few milliseconds of the host's time
 # A chunk's guess is dropped if it fails so often in a launch, and at least once in so many cycles.
 _MISSES, _CYCLES_A_MISS = 256, 2000
 _WORTH_A_CORE = 1 << 18  # cycles
-_RECENT_LAUNCHES = 4096
 
 
-class Races:
-    """The state of `check=True` that launches share."""
-
-    def __init__(self) -> None:
-        self._published = reserve(races.PUBLISHED_BYTES)
-        self.checker = Checker.host(now=1, published=host_address(self._published))
-        self.next_serial = self.ordered_before = 1
-        self.recent: dict[int, Scheduled] = {}
-
-    def admit(self, launch: Scheduled, worker: Any, chain_start: int | None) -> None:
-        serial, self.next_serial = self.next_serial, self.next_serial + 1
-        self.recent[serial] = launch
-        self.recent.pop(serial - _RECENT_LAUNCHES, None)
-        worker.serial, worker.chain_start = serial, chain_start or serial
-        worker.ordered_before, worker.checker = self.ordered_before, ctypes.addressof(self.checker)
-
-    def order_all(self) -> None:
-        """Every launch so far is ordered before those to come."""
-        self.ordered_before = self.next_serial
-        self.recent.clear()
-
-    @property
-    def nearly_spent(self) -> bool:
-        return bool(self.next_serial > races.SERIALS // 2 or self.checker.now > 1 << 31)
+Races = Checking
 
 
 @dataclass
@@ -57,7 +33,7 @@ class Host:
 
     loader: Loader
     cores: int
-    races: Races | None
+    races: Checking | None
     watch: int = 0
     launches_started: int = 0
     idle_cores: list[Core] = field(default_factory=list)
@@ -120,6 +96,8 @@ class Execution:
         self.finished = core.status == Stop.FINISHED
         if not self.finished or worker.misses or worker.hot:
             self._attend()
+        elif host.races:
+            host.races.finish(worker.serial, launch)
 
     @property
     def starved(self) -> bool:
@@ -130,6 +108,8 @@ class Execution:
         """Run until about the deadline, or until something needs attention."""
         self._recruit()
         self._interrupted = False
+        if self._host.races:
+            self._host.races.resume(self.cores[0].worker.serial)
         own, *others = [core for core in self.cores if core.status == Stop.PAUSED]
         futures = [self._host.threads.submit(self._run, core, deadline) for core in others]
         try:
@@ -141,6 +121,24 @@ class Execution:
             if futures:
                 _wait_uninterrupted(futures)
         self._attend()
+
+    def charge(self, clock: ModelledClock) -> int:
+        """Add the finished launch to the modelled time. Gives its nanoseconds."""
+        cycles = global_bytes = conflicts = 0
+        for core in self.cores:
+            worker = core.worker
+            cycles += worker.spent
+            global_bytes += worker.global_bytes
+            conflicts += worker.bank_conflicts
+        width, height, depth = self.launch.grid
+        return clock.charge(
+            cycles, global_bytes, width * height * depth, self.launch.template.warps, conflicts
+        )
+
+    def counters(self, nanoseconds: int) -> Counters:
+        workers = [core.worker for core in self.cores]
+        conflicts = sum(worker.bank_conflicts for worker in workers)
+        return counters_of([worker.tally for worker in workers], nanoseconds, conflicts)
 
     def retire(self) -> None:
         for core in self.cores:
@@ -195,6 +193,8 @@ class Execution:
         self.finished = all(core.status == Stop.FINISHED for core in self.cores)
         if self._fault and not any(self._may_fail_sooner(core, self._fault[0]) for core in self.cores):
             raise Faulted(self._fault[1])
+        if self.finished and self._host.races:
+            self._host.races.finish(self.cores[0].worker.serial, self.launch)
 
     def _tune(self, core: Core) -> None:
         worker, tiering = core.worker, self.launch.template.program.tiering

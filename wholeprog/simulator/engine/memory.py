@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 from wholeprog.encoding.targets import ADDRESS_LIMIT, round_up
 from wholeprog.errors import DeviceError
 from wholeprog.figures import SECTOR_BYTES
-from wholeprog.simulator.engine.state import STAMP_BYTES, Cell, Mapping
-from wholeprog.simulator.opcodes.addressing import LEAF_BITS, PAGE_BITS, ROOT_ENTRIES
+from wholeprog.simulator.engine.state import STAMP_BYTES, Cell, Mapping, Touch
+from wholeprog.simulator.opcodes.addressing import LEAF_BITS, PAGE_BITS, PAGE_BYTES, ROOT_ENTRIES
 
-PAGE_BYTES = 1 << PAGE_BITS
 _LEAF_PAGES = 1 << LEAF_BITS
 _HUGE_PAGE_BYTES = 2 << 20
 _MAP_NORESERVE = 0x4000  # Linux's, on x86-64 and aarch64; Python names it only from 3.13
@@ -39,13 +38,14 @@ class Region:
 
     def __init__(self, address: int, data: memoryview) -> None:
         self.address, self.size, self.end = address, len(data), address + len(data)
-        self.data = data
+        self.data, self.pages = data, -(-len(data) // PAGE_BYTES)
         self.host = host_address(data)
         self.entry = Mapping.host(start=address, length=self.size, data=self.host)
 
     def renew_shadow(self) -> None:
         self._shadow = reserve(round_up(self.size, 4) // 4 * Cell.size)
-        self.entry.shadow = host_address(self._shadow)
+        self._mark_places = reserve(self.pages * len(Touch) * 4)
+        self.entry.shadow, self.entry.mark_places = map(host_address, (self._shadow, self._mark_places))
 
     def keep_stamps(self, kept: bool) -> None:
         self._stamps = (
@@ -72,9 +72,12 @@ def _as_bytes(view: memoryview) -> memoryview:
     return view.cast("B") if view.nbytes else memoryview(bytearray())
 
 
-class AddressSpace:
+class PageTable:
+    """Every mapping of a device. With `shadowed`, each has the side tables that the checks need."""
+
     def __init__(self, *, shadowed: bool) -> None:
         self._shadowed, self._stamped = shadowed, False
+        self.mapped_pages = 0
         self._starts: list[int] = []
         self._regions: dict[int, Region] = {}
         self._nothing = Mapping.host()
@@ -111,6 +114,7 @@ class AddressSpace:
         self._point(region, ctypes.addressof(region.entry))
         insort(self._starts, address)
         self._regions[address] = region
+        self.mapped_pages += region.pages
         return region
 
     def keep_stamps(self, kept: bool) -> None:
@@ -124,6 +128,7 @@ class AddressSpace:
         self._point(region, ctypes.addressof(self._nothing))
         self._starts.remove(region.address)
         del self._regions[region.address]
+        self.mapped_pages -= region.pages
 
     def find(self, address: int, size: int = 1) -> Region | None:
         """The mapping that holds all of these bytes."""
@@ -151,6 +156,9 @@ class AddressSpace:
                 del self._leaves[index]
             else:
                 self._root[index], self._leaves[index] = leaf.ctypes.data, leaf
+
+
+AddressSpace = PageTable
 
 
 def _ask_for_huge_pages(view: memoryview) -> None:

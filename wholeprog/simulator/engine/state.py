@@ -99,6 +99,8 @@ class Mapping(Struct):
     data = Field(POINTER)
     shadow = Field(POINTER)  # a `Cell` for each word, with check=True
     stamps = Field(POINTER)  # for each sector, the launches that last read and wrote it, while counting
+    mark_places = Field(POINTER)  # for each page and `Touch`, the place of its marks in a footprint's pool
+    unwritten = Field(POINTER)  # a bit for each byte that holds nothing yet, once any has been marked so
 
 
 class Pattern(Struct):
@@ -309,6 +311,7 @@ class Checker(Struct):
 
     now = Field(U32)
     published = Field(POINTER)
+    mark_pool = Field(POINTER)  # null unless footprints are wanted
 
 
 class Worker(Struct):
@@ -328,6 +331,7 @@ class Worker(Struct):
     # Zero when a launch begins:
     fuel = Field(S64)
     global_bytes = Field(U64)
+    bank_conflicts = Field(U64)
     watch = Field(U32)
     spent = Field(U64)
     pause_at = Field(U64)

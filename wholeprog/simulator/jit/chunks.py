@@ -20,7 +20,8 @@ from wholeprog.simulator.jit.liveness import Liveness
 from wholeprog.simulator.jit.native.functions import Source
 from wholeprog.simulator.jit.native.values import Deferred
 from wholeprog.simulator.jit.steps import Location, Step
-from wholeprog.simulator.opcodes import patterns
+from wholeprog.simulator.opcodes import banks, patterns
+from wholeprog.simulator.opcodes.addressing import addresses_of
 from wholeprog.simulator.opcodes.emitter import (
     HANDLER_PARAMETERS,
     Move,
@@ -209,7 +210,19 @@ class _ChunkOp(Op):
             words = [self.raw("data", part=part) for part in range(patterns.words_in(move.size))]
             patterns.store_words(pointer, move, distances, words)
         self._chunk.global_bytes += move.size * WARP_SIZE * (move.space == Space.GLOBAL)
+        if move.space == Space.SHARED:
+            self._charge_conflicts(distances, move.size)
         return True
+
+    def _charge_conflicts(self, distances: Distances, size: int) -> None:
+        """Which lanes of a narrow access share a word depends on where in its word the first lane's lies."""
+        starts = range(0, U32.size, size)
+        counts = [banks.conflicts_of([start + each for each in distances], size) for start in starts]
+        if len(set(counts)) > 1:
+            start = addresses_of(self, Space.SHARED).of_lane(0).to(U32) % U32.size
+            banks.charge(self.worker, ir.constant_vector(U32, counts)[start // size])
+        elif counts[0]:
+            banks.charge(self.worker, ir.constant(U32, counts[0]))
 
     def _assume(self, condition: Value) -> None:
         """Unless the condition holds, let the interpreter take over at this instruction."""

@@ -9,13 +9,14 @@ from functools import cache
 from wholeprog.encoding.sass.operands import TRUE_PREDICATE
 from wholeprog.encoding.targets import LOCAL_WINDOW_BYTES, WARP_SIZE
 from wholeprog.figures import SECTOR_BYTES
-from wholeprog.simulator.checks import races
+from wholeprog.simulator.checks import footprints, races
+from wholeprog.simulator.checks.stretches import each_stretch
 from wholeprog.simulator.engine import clusters
 from wholeprog.simulator.engine.state import STAMP_BYTES, Record, Space, Stop, Touch, Warp, Watch, Worker
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import POINTER, S32, U32, U64, WORDS, Value
 from wholeprog.simulator.jit.native.structs import advance, exchange
-from wholeprog.simulator.opcodes import patterns
+from wholeprog.simulator.opcodes import banks, patterns
 from wholeprog.simulator.opcodes.addressing import Addresses, is_wide, mapping_at, resolve
 from wholeprog.simulator.opcodes.emitter import HANDLER_PARAMETERS, WORD, Move, blame, describe_access
 from wholeprog.simulator.opcodes.patterns import element_of, words_in
@@ -51,6 +52,9 @@ class Request:
         """Account for the access, and show it to whatever watches. `data` is as `races.check` takes it."""
         if self.space == Space.GLOBAL:
             self.worker.global_bytes += (ir.popcount(mask) * self.size).to(U64)
+        if self.space == Space.SHARED:
+            offsets = ir.per_lane(self.addresses.low + self.addresses.addend.to(U32))
+            banks.charge_conflicts(self.size)(self.worker, mask, offsets)
         with ir.when(self.worker.watch != 0, rare=True):
             self._list_addresses()
             show = watched(self.space, self.touch)
@@ -214,6 +218,10 @@ def watched(space: Space, touch: Touch) -> ir.Routine:
                 if space == Space.GLOBAL:
                     count_sectors(worker, mask, addresses, written)
         with ir.when(worker.watch & Watch.CHECK != 0):
+            if space == Space.GLOBAL:
+                for stretch in each_stretch(mask, addresses, size):
+                    with ir.when(resolve(worker, warp, space, stretch.address, stretch.length.to(U64))[0]):
+                        footprints.mark(worker, record, touch, mapping_at(worker, stretch.address), stretch)
             ir.give(races.check(space, touch)(warp, worker, record, mask, addresses, size, data))
         return Stop.CONTINUE
 

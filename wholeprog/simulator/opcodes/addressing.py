@@ -14,6 +14,7 @@ from wholeprog.simulator.opcodes.emitter import BASE, OFFSET, UNIFORM, Op, pair,
 
 # The page table has two levels. Its root has one entry more, for every address beyond the limit.
 PAGE_BITS, LEAF_BITS = 12, 12
+PAGE_BYTES = 1 << PAGE_BITS
 ROOT_ENTRIES = ADDRESS_LIMIT >> PAGE_BITS + LEAF_BITS
 
 

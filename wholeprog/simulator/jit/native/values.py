@@ -8,12 +8,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from wholeprog.simulator.jit.native.types import BOOL, POINTER, S64, U32, U64, Type
-
-if TYPE_CHECKING:
-    from wholeprog.simulator.jit.native.functions import Routine
 
 Operand: TypeAlias = "Value | int | float"
 
@@ -25,7 +22,7 @@ class Body:
         self.allocas: list[str] = []
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}  # an ordered set: the text is a cache key
-        self.callees: dict[str, Routine] = {}
+        self.callees: dict[str, Any] = {}  # the routines of `functions.py` that it calls, by name
         self.depth = 0  # of nested branches and loops
         self._names = 0
 
