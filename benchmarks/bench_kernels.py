@@ -35,7 +35,7 @@ STREAMING = [
     ("transpose", "float32", (1024, 1024, 1), 0),
     ("matvec", "float32", (3072, 768), 0),
     ("vecmat", "float32", (768, 3072), 0),
-    ("attention", "float32", (12, 1, 1024, 64), 5),
+    ("attention", "float32", (12, 1, 1024, 64), 8),
     ("softmax", "float32", (1024, 1024), 0),
     ("log_softmax", "float16", (128, 8192), 0),
     ("layer_norm", "float32", (1024, 1024), 0),

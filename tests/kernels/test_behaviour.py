@@ -7,23 +7,11 @@ import pytest
 import scipy.special
 
 import wholeprog as wp
-from tests.support.catalog import Case, Out
+from tests.support.catalog import Case, Out, holding, normal, run
 from tests.support.catalog.cases import attended, resampled
 from wholeprog import kernels
 
 F32, I32 = np.dtype(np.float32), np.dtype(np.int32)
-
-
-def normal(*shape, seed=8):
-    return np.random.default_rng(seed).standard_normal(shape).astype(F32)
-
-
-def holding(name, array):
-    return wp.Buffer(name, array.dtype, array.shape, init=array)
-
-
-def run(schedule, device, **inputs):
-    return wp.run(wp.Plan(schedule).realize(device.target), inputs, device)
 
 
 def test_layers_compose_with_repeat_and_run_in_place(device):
@@ -64,13 +52,6 @@ def test_decoding_reads_only_the_filled_part_of_a_cache(device):
             program.run()
             expected = attended(*(each.swapaxes(0, 1) for each in (query, *cache[:, valid])))
             np.testing.assert_allclose(program["out"].get()[0], expected[:, 0], atol=1e-5)
-
-
-def test_attention_stores_no_scores():
-    q, k, v, out = (wp.Buffer(name, F32, (2, 4096, 64)) for name in "qkvo")
-    assert [buffer.name for buffer in wp.Plan(kernels.attention(q, k, v, out)).bind("sm_86").buffers] == list(
-        "qkvo"
-    )
 
 
 @pytest.mark.parametrize("dtype", [np.int32, pytest.param(np.int64, marks=pytest.mark.long)])

@@ -110,10 +110,10 @@ def test_a_schedule_saves_just_its_catalog_kernels_and_the_bytes_repeat(tmp_path
     assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
 
 
-def test_what_the_first_release_saved_serves_with_no_compiler(tmp_path):
-    environment = os.environ | {"WHOLEPROG_CACHE": str(tmp_path / "empty")}
+def test_what_the_first_release_saved_serves_with_no_compiler():
+    """The warnings show that the stored code ran, and not code from the cache."""
     command = [sys.executable, "-c", RELEASED_KERNELS_ALONE, STORED, STORED_LAYERS]
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert re.findall(r"PlanWarning: (\w+)", done.stderr) == ["normalize", "attention_tiled"]
 

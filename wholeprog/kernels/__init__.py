@@ -1,6 +1,7 @@
 """The kernel catalog: functions that take buffers and return schedules. docs/catalog.md is its manual."""
 
 from wholeprog.kernels.families.attention import attention
+from wholeprog.kernels.families.attention_gradient import attention_gradient
 from wholeprog.kernels.families.einsum import einsum
 from wholeprog.kernels.families.elementwise import (
     add,
@@ -33,10 +34,12 @@ from wholeprog.kernels.families.transpose import copy, transpose
 from wholeprog.kernels.registry import candidates, entries, explain, select
 from wholeprog.kernels.saved import load_compiled, save_compiled
 from wholeprog.kernels.selection import Entry
+from wholeprog.kernels.strided import Strided
 from wholeprog.kernels.tuning import TuningTable, Winner
 
 __all__ = [
     "Entry",
+    "Strided",
     "TuningTable",
     "Winner",
     "add",
@@ -44,6 +47,7 @@ __all__ = [
     "amin",
     "argsort",
     "attention",
+    "attention_gradient",
     "batched_matmul",
     "bias_activation",
     "blur",

@@ -16,6 +16,7 @@ from wholeprog.dsl.expressions import Expression, Scalar
 from wholeprog.dsl.schedule import Schedule, declare
 from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import BF16, PACK_BYTES, U8, WORDS, DType, listing, wide
+from wholeprog.kernels.strided import Strided, may_repeat_elements
 from wholeprog.plan.values import converted
 
 # A kernel's numeric argument: a constant, a run-time value, or one that changes with a repeat's index.
@@ -29,29 +30,39 @@ class Call:
 
     Args:
         optional: the names of the operands that may be None.
+        strided: the names of those that may be windows. `views` then holds their spans.
         in_place: lets an output be exactly one of the inputs.
     """
 
     def __init__(
         self,
         operation: str,
-        reads: Mapping[str, View | None],
-        writes: Mapping[str, View | None],
+        reads: Mapping[str, View | Strided | None],
+        writes: Mapping[str, View | Strided | None],
         *,
         optional: Iterable[str] = (),
+        strided: Iterable[str] = (),
         in_place: bool | None = None,
     ) -> None:
         self.operation = operation
         self.flags(in_place=False if in_place is None else in_place)
         self.views: dict[str, View] = {}
-        for name, view in {**reads, **writes}.items():
-            if view is None and name in optional:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for name, operand in {**reads, **writes}.items():
+            if operand is None and name in optional:
                 continue
-            if not isinstance(view, View):
-                self.refuse(f"{name} must be a wp.Buffer or a view of one, not {type(view).__name__}")
-            if max((view.size, *view.shape)) > MAX_ELEMENTS:
-                self.refuse(f"{name} has shape {view.shape}, and the limit is {MAX_ELEMENTS:,} elements")
-            self.views[name] = view
+            if not isinstance(operand, View | Strided) or (
+                isinstance(operand, Strided) and name not in strided
+            ):
+                self.refuse(f"{name} must be a wp.Buffer or a view of one, not {type(operand).__name__}")
+            view = operand.span if isinstance(operand, Strided) else operand
+            if max((view.size, math.prod(operand.shape), *operand.shape)) > MAX_ELEMENTS:
+                self.refuse(f"{name} has shape {operand.shape}, and the limit is {MAX_ELEMENTS:,} elements")
+            if isinstance(operand, Strided) and name in writes and may_repeat_elements(operand):
+                self.refuse(
+                    f"the output {name} has the strides {operand.strides}, so its elements may overlap"
+                )
+            self.views[name], self.shapes[name] = view, operand.shape
         for first, second in itertools.combinations(self.views, 2):
             if second in writes:
                 self._keep_apart(first, second, None if first in writes else in_place)
@@ -93,10 +104,10 @@ class Call:
         """Hold an operand to a shape that follows from the others. `squeeze` ignores axes of one element."""
         if name not in self.views:
             return
-        shape = self.views[name].shape
+        shape = self.shapes[name]
         if shape != expected and not (squeeze and _squeezed(shape) == _squeezed(expected)):
             others = " and ".join(
-                f"{other} {view.shape}" for other, view in self.views.items() if other != name
+                f"{other} {theirs}" for other, theirs in self.shapes.items() if other != name
             )
             self.refuse(f"{name} has shape {shape}; with {others} it must have {expected}")
 
@@ -158,7 +169,7 @@ class Call:
             self.refuse(f"the output {output} overlaps {other}, in buffer {second.buffer.name!r}{advice}")
 
     def _split(self, name: str, axes: list[str]) -> Iterable[tuple[str, tuple[int, ...]]]:
-        shape = self.views[name].shape
+        shape = self.shapes[name]
         starred = any(axis.startswith("*") for axis in axes)
         spare = len(shape) - len(axes) + starred
         if spare < 0 or (spare and not starred):
@@ -169,7 +180,7 @@ class Call:
             shape = shape[count:]
 
     def _described(self, name: str, pattern: str) -> str:
-        return f"{name} ({_spelled(pattern)}) has shape {self.views[name].shape}"
+        return f"{name} ({_spelled(pattern)}) has shape {self.shapes[name]}"
 
 
 def number_or_view(value: Number | View) -> tuple[Number, View | None]:

@@ -106,6 +106,11 @@ class Template:
         listed = f"<{', '.join(map(_spelled, arguments))}>" if arguments else ""
         return Variant(self.file, self.name + listed)
 
+    @property
+    def general(self) -> Template:
+        """Its sibling with more parameters. This one's cannot change, as it has been released."""
+        return Template(self.file, f"{self.name}_general")
+
     def each(self, *choices: object) -> list[Variant]:
         """The variants for every combination. A list or tuple gives the choices for one argument."""
         options = [choice if isinstance(choice, list | tuple) else [choice] for choice in choices]

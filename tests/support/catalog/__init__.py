@@ -105,3 +105,15 @@ def verify_entry(entry, dtype, case, device, shift=0):
     for variant in launched_variants(schedule):
         assert variant in entry.variants(dtype)
         assert variant.kernel.image(device.target).stack == 0, f"{variant.name} spills"
+
+
+def normal(*shape, seed=8):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def holding(name, array):
+    return wp.Buffer(name, array.dtype, array.shape, init=array)
+
+
+def run(schedule, device, **inputs):
+    return wp.run(wp.Plan(schedule).realize(device.target), inputs, device)

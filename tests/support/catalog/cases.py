@@ -15,7 +15,7 @@ import scipy.special
 from tests.support.catalog import Case, Out, junk
 from tests.support.catalog.generators import GENERATORS
 from wholeprog.dtypes import is_float
-from wholeprog.kernels.dtypes import BF16, F16
+from wholeprog.kernels.dtypes import BF16, F16, wide
 
 CASES = {}
 SHAPES = {}
@@ -240,13 +240,36 @@ def vector_product(name, draw, flavour, rows, columns):
     return Case(*operands, out, ulps=32, **options)
 
 
-def attended(q, k, v, *, causal=False, scale=None, length=None, offset=0):
+def attention_weights(q, k, *, causal=False, scale=None, length=None, offset=0, mask=True, bias=0):
     """For operands of (heads, tokens, depth)."""
-    k, v = (np.repeat(exact(each[:, :length]), len(q) // max(len(each), 1), 0) for each in (k, v))
-    scores = exact(q) @ k.mT * (scale or max(q.shape[-1], 1) ** -0.5)
-    seen = np.tri(*scores.shape[1:], offset, bool) if causal else np.ones(scores.shape[1:], bool)
-    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf)) * seen
-    return weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+    k = np.repeat(exact(k), len(q) // max(len(k), 1), 0)
+    scores = exact(q) @ k.mT * (scale or max(q.shape[-1], 1) ** -0.5) + exact(np.asarray(bias))
+    queries, keys = np.ogrid[: scores.shape[1], : scores.shape[2]]
+    seen = (
+        mask & (keys < (np.inf if length is None else length)) & ((keys <= queries + offset) | (not causal))
+    )
+    scores = np.where(seen, scores, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(float).min))
+    return weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+
+
+def attended(q, k, v, **options):
+    return attention_weights(q, k, **options) @ np.repeat(exact(v), len(q) // max(len(v), 1), 0)
+
+
+def attention_gradients(q, k, v, upstream, **options):
+    """Those of q, k, v and the scores."""
+    weights, sharing = attention_weights(q, k, **options), len(q) // max(len(k), 1)
+    q, upstream = exact(q), exact(upstream)
+    all_k, all_v = (np.repeat(exact(each), sharing, 0) for each in (k, v))
+    slopes = upstream @ all_v.mT
+    by_score = weights * (slopes - (weights * slopes).sum(-1, keepdims=True))
+    by_dot = by_score * (options.get("scale") or max(q.shape[-1], 1) ** -0.5)
+    by_k, by_v = (
+        each.reshape(len(k), sharing, *each.shape[1:]).sum(1)
+        for each in (by_dot.mT @ q, weights.mT @ upstream)
+    )
+    return by_dot @ all_k, by_k, by_v, by_score
 
 
 HEADS = [
@@ -261,24 +284,43 @@ HEADS = [
 HEADS += [(2, 65, 65, 32), (4, 1, 1300, 64), (2, 70, 129, 128), (2, 9, 40, 200), (4, 200, 200, 40)]
 
 
-@case("attention", HEADS)
+@case("attention attention_gradient", HEADS)
 def attention(name, draw, flavour, heads, queries, keys, depth):
     key_heads = heads // 2 if flavour % 3 == 1 and heads % 2 == 0 else heads
     value_depth = depth // 2 if flavour % 5 == 4 else depth
     q, k, v = draw(heads, queries, depth), draw(key_heads, keys, depth), draw(key_heads, keys, value_depth)
+    bias = np.where(draw.rng.random((heads, 1, keys)) < 0.2, -np.inf, exact(draw(heads, 1, keys)))
     masks = [
         {"causal": True, "offset": keys - queries},
         {},
         {"causal": True},
         {"length": keys * 2 // 3, "scale": 0.3},
+        {"mask": draw.bits(np.bool, queries, keys), "bias": bias.astype(draw.dtype)},
+        {"causal": True, "offset": np.array([keys // 3], np.int64), "length": np.array(keys - 2, np.int32)},
+        {"causal": True, "bias": draw(queries, keys).astype(wide(draw.dtype))},
     ]
-    options = pick(masks, flavour)
+    options, heads_first = pick(masks, flavour), flavour % 3 != 2
+
+    def stored(*arrays):
+        return [each if heads_first else each.swapaxes(0, 1) for each in arrays]
+
     expected = attended(q, k, v, **options)
-    k[:, options.get("length", keys) :] = v[:, options.get("length", keys) :] = np.nan
-    heads_first = flavour % 3 != 2
-    *operands, expected = (each if heads_first else each.swapaxes(0, 1) for each in (q, k, v, expected))
-    ulps = 4096 if draw.dtype == np.float16 else 32  # tensor cores take the weights as halves
-    return Case(*operands, draw.out(expected), heads_first=heads_first, ulps=ulps, **options)
+    # Tensor cores take the weights as halves, and the gradient is given a result that was rounded.
+    ulps = {F16: 4096, BF16: 32768}.get(draw.dtype, 32)
+    if name == "attention":
+        operands, results = (q, k, v), [expected]
+    else:
+        upstream = draw(*expected.shape)
+        operands = q, k, v, expected.astype(draw.dtype), upstream
+        *results, by_score = attention_gradients(q, k, v, upstream, **options)
+        ulps *= 2
+        if "bias" in options:
+            options = options | {"bias_gradient": Out(options["bias"].dtype, by_score)}
+    unread = max(int(options.get("length", keys)), 0)
+    k[:, unread:] = v[:, unread:] = np.nan
+    return Case(
+        *stored(*operands), *map(draw.out, stored(*results)), heads_first=heads_first, ulps=ulps, **options
+    )
 
 
 @case("softmax log_softmax", MATRICES)

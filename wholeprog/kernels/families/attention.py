@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import math
-
-import numpy as np
-
 from wholeprog.dsl.buffers import View
-from wholeprog.dsl.expressions import Expression
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import round_up
-from wholeprog.kernels.dtypes import F16, F64, FLOATS, I32, PACK_BYTES, DType, wide, widths
-from wholeprog.kernels.operands import Call, Number, record, temporary, width_for
+from wholeprog.kernels.dtypes import F16, F64, FLOATS, HALVES, PACK_BYTES, DType, wide, widths
+from wholeprog.kernels.families.attention_operands import AttentionCall, checked_attention
+from wholeprog.kernels.operands import Number, temporary
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, Entry, Operation, Request, at_most
+from wholeprog.kernels.strided import Strided
 from wholeprog.kernels.variants import Template, Variant, blocks
 
 _ROWS = Template("attention_rows.cu", "attention_rows")
@@ -20,42 +17,55 @@ _MERGE = Template("attention_rows.cu", "attention_merge")
 _TILED = Template("attention_tiled.cu", "attention_tiled")
 _TENSOR = Template("attention_tensor.cu", "attention_tensor")
 
-_FIELDS = ("heads", "key_heads", "queries", "keys", "depth", "value_depth", "heads_first", "causal")
-_PROBLEM = np.dtype([(name, "i4") for name in _FIELDS])
+BLOCK_THREADS = 128
+QUAD = 4
+OWN_ROWS = 32  # of a block of the tiled kernels
 _DEPTHS = (32, 64, 128, 256)  # a head is padded to the first of these that holds it
 _TENSOR_DEPTHS = _DEPTHS[:-1]
-_THREADS = 128
-_QUAD = 4
-_TILED_QUERIES, _TENSOR_QUERIES = 32, 64
+_TENSOR_QUERIES = 64
+_OPERANDS = ("q", "k", "v", "out")
 _FEW_QUERIES = 4
 _LEAST_PIECE = 256  # keys
 
 
-def _tiled_depths(dtype: DType) -> tuple[int, ...]:
+def padded_depth(depth: int) -> int:
+    return next(each for each in _DEPTHS if each >= depth)
+
+
+def tiled_depths(dtype: DType) -> tuple[int, ...]:
     return _DEPTHS[:-1] if dtype == F64 else _DEPTHS
+
+
+def tile_bytes(dtype: DType, depth: int, own_rows: int, other_rows: int) -> int:
+    """The shared memory of a tiled kernel: its own rows, the rows that it walks over, and their shares."""
+    return ((own_rows + other_rows) * (depth + QUAD) + other_rows * (OWN_ROWS + QUAD)) * wide(dtype).itemsize
 
 
 def _tiled_keys(dtype: DType, depth: int) -> int:
     """The deepest heads fit in shared memory only with half the keys."""
-    return 32 if depth == _tiled_depths(dtype)[-1] else 64
+    return 32 if depth == tiled_depths(dtype)[-1] else 64
 
 
-def _tiled_bytes(dtype: DType, depth: int) -> int:
-    keys = _tiled_keys(dtype, depth)
-    return ((_TILED_QUERIES + keys) * (depth + _QUAD) + keys * (_TILED_QUERIES + _QUAD)) * wide(
-        dtype
-    ).itemsize
+def _tensor_variants(dtype: DType) -> list[Variant]:
+    plain = _TENSOR.each(_TENSOR_DEPTHS, widths(dtype)) if dtype == F16 else []
+    return [*plain, *_TENSOR.general.each(dtype, _TENSOR_DEPTHS, widths(dtype))]
 
 
 def _tiled_variants(dtype: DType) -> list[Variant]:
-    depths = _tiled_depths(dtype)
     return [
-        _TILED(dtype, depth, _tiled_keys(dtype, depth), width) for depth in depths for width in (1, _QUAD)
+        template(dtype, depth, _tiled_keys(dtype, depth), width)
+        for template in (_TILED, _TILED.general)
+        for depth in tiled_depths(dtype)
+        for width in (1, QUAD)
     ]
 
 
 def _row_variants(dtype: DType) -> list[Variant]:
-    return [*_ROWS.each(dtype, _DEPTHS, widths(dtype)), *_MERGE.each(dtype, _DEPTHS)]
+    return [
+        variant
+        for rows, merge in ((_ROWS, _MERGE), (_ROWS.general, _MERGE.general))
+        for variant in (*rows.each(dtype, _DEPTHS, widths(dtype)), *merge.each(dtype, _DEPTHS))
+    ]
 
 
 def _many_queries(request: Request) -> bool:
@@ -72,9 +82,9 @@ _ATTENTION = Operation(
     "heads queries keys depth",
     Entry(
         "tensor",
-        (F16,),
+        HALVES,
         "64 queries a block, on tensor cores",
-        lambda t: _TENSOR.each(_TENSOR_DEPTHS, widths(t)),
+        _tensor_variants,
         limit=at_most("depth", _TENSOR_DEPTHS[-1]),
         suits=_many_queries,
     ),
@@ -83,7 +93,7 @@ _ATTENTION = Operation(
         FLOATS,
         "32 queries a block, in register tiles",
         _tiled_variants,
-        limit=at_most("depth", lambda t: _tiled_depths(t)[-1]),
+        limit=at_most("depth", lambda t: tiled_depths(t)[-1]),
         suits=_many_queries,
     ),
     Entry(
@@ -99,83 +109,88 @@ _ATTENTION = Operation(
 
 
 def attention(
-    q: View,
-    k: View,
-    v: View,
-    out: View,
+    q: View | Strided,
+    k: View | Strided,
+    v: View | Strided,
+    out: View | Strided,
     *,
     causal: bool = False,
     scale: Number | None = None,
-    length: Number | None = None,
-    offset: Number = 0,
+    length: Number | View | None = None,
+    offset: Number | View = 0,
     heads_first: bool = True,
+    mask: View | Strided | None = None,
+    bias: View | Strided | None = None,
     using: str | None = None,
 ) -> Schedule:
-    """out = softmax(scale * q @ k.T) @ v, for each head. A query that sees no key gives zeros.
+    """out = softmax(scale * q @ k.T + bias) @ v, for each head.
 
     Operands are (..., heads, tokens, depth), or (tokens, depth) for one head. `k` and `v` may have fewer
-    heads than `q`, each then serving a run of query heads.
+    heads than `q`, each then serving a run of query heads. What a hidden key or its value holds has no
+    effect, even if it is NaN, and a query that sees no key gives zeros.
 
     Args:
         causal: query i sees only the keys up to i + offset.
         scale: 1 / sqrt(depth) by default.
-        length: only this many keys are read, as from a cache that is partly filled.
+        length: only this many keys are read, as from a cache that is partly filled. Like `offset`, it may be
+            a view of one int32 or int64, or of one for each sequence.
         heads_first: False for operands of (..., tokens, heads, depth).
+        mask: booleans that broadcast to (..., heads, queries, keys), true where a query sees a key.
+        bias: broadcasts likewise, and is added to the scores. Minus infinity hides a key.
     """
-    call = Call("attention", {"q": q, "k": k, "v": v}, {"out": out})
-    call.flags(causal=causal, heads_first=heads_first)
-    dtype = call.dtype()
-
-    def pattern(heads: str, tokens: str, depth: str) -> str:
-        leading = f"*batch {heads} {tokens}" if heads_first else f"*batch {tokens} {heads}"
-        return f"{leading if len(q.shape) > 2 else tokens} {depth}"
-
-    sizes = {"batch": 1, "heads": 1, "key_heads": 1} | call.match(
-        q=pattern("heads", "queries", "depth"),
-        k=pattern("key_heads", "keys", "depth"),
-        v=pattern("key_heads", "keys", "value_depth"),
-        out=pattern("heads", "queries", "value_depth"),
+    checked = checked_attention(
+        "attention",
+        {"q": q, "k": k, "v": v, "mask": mask, "bias": bias},
+        {"out": out},
+        causal=causal,
+        scale=scale,
+        length=length,
+        offset=offset,
+        heads_first=heads_first,
     )
-    heads, key_heads, queries, keys, depth, value_depth = (sizes[name] for name in _FIELDS[:6])
-    if heads and (not key_heads or heads % key_heads):
-        call.refuse(f"q {q.shape} has {heads} heads, which is no multiple of the {key_heads} of k {k.shape}")
-    all_heads, deepest = sizes["batch"] * heads, max(depth, value_depth)
-    entry = _ATTENTION.choose(dtype, (all_heads, queries, keys, deepest), using, ["causal"] * bool(causal))
-    scale = 1 / math.sqrt(max(depth, 1)) if scale is None else scale
-    length = keys if length is None else length
-    call.number("scale", scale, wide(dtype))
-    call.number("length", length, I32)
-    call.number("offset", offset, I32)
-    if not isinstance(length, Expression):
-        call.integer("length", length, 0, keys)
-    if not causal and (isinstance(offset, Expression) or offset):
-        call.refuse(f"offset is {offset!r}, which shifts the causal mask; pass causal=True too")
-    if not out.size:
-        return call.nothing()
+    entry = _ATTENTION.choose(checked.dtype, checked.shape, using, ["causal"] * bool(causal))
+    if 0 in out.shape:
+        return checked.call.nothing()
+    return _by_tiles(checked, entry) if entry in ("tensor", "tiled") else _by_rows(checked, entry)
 
-    problem = record(
-        _PROBLEM, heads, key_heads, queries, keys, depth, value_depth, bool(heads_first), bool(causal)
-    )
-    numbers = scale, length, offset
-    padded = next(each for each in _DEPTHS if each >= deepest)
+
+def _by_tiles(checked: AttentionCall, entry: str) -> Schedule:
+    dtype, depth, plain = checked.dtype, padded_depth(checked.deepest), checked.plain
     if entry == "tensor":
-        kernel = _TENSOR(padded, width_for(dtype, call.views.values(), depth, value_depth))
-        grid = all_heads * blocks(queries, _TENSOR_QUERIES)
-        return kernel.launch(q, k, v, out, problem, *numbers, grid=grid, block=_THREADS)
-    if entry == "tiled":
-        width = width_for(dtype, call.views.values(), depth, value_depth, most=_QUAD)
-        kernel = _TILED(dtype, padded, _tiled_keys(dtype, padded), width)
-        grid, shared = all_heads * blocks(queries, _TILED_QUERIES), _tiled_bytes(dtype, padded)
-        return kernel.launch(q, k, v, out, problem, *numbers, grid=grid, block=_THREADS, shared=shared)
+        plain, width = plain and dtype == F16, checked.width(*_OPERANDS)
+        kernel = _TENSOR(depth, width) if plain else _TENSOR.general(dtype, depth, width)
+        rows, shared = _TENSOR_QUERIES, 0
+    else:
+        keys, template = _tiled_keys(dtype, depth), _TILED if plain else _TILED.general
+        kernel = template(dtype, depth, keys, checked.width(*_OPERANDS, most=QUAD))
+        rows, shared = OWN_ROWS, tile_bytes(dtype, depth, OWN_ROWS, keys)
+    q, k, v, out = (checked.call.views[name] for name in _OPERANDS)
+    arguments = (
+        (q, k, v, out, checked.problem, *checked.numbers) if plain else (*checked.general_arguments, out)
+    )
+    grid = checked.all_heads * blocks(checked.sizes["queries"], rows)
+    return kernel.launch(*arguments, grid=grid, block=BLOCK_THREADS, shared=shared)
 
-    kernel, rows = _ROWS(dtype, padded, width_for(dtype, [q, k, v], depth, value_depth)), all_heads * queries
+
+def _by_rows(checked: AttentionCall, entry: str) -> Schedule:
+    dtype, depth, keys = checked.dtype, padded_depth(checked.deepest), checked.sizes["keys"]
+    q, k, v, out = (checked.call.views[name] for name in _OPERANDS)
+    rows, choices = checked.all_heads * checked.sizes["queries"], (dtype, depth, checked.width("q", "k", "v"))
+
+    def over_keys(partials: View | None, piece_length: int, grid: int | tuple[int, int]) -> Schedule:
+        if checked.plain:
+            kernel, arguments = _ROWS(*choices), (q, k, v, out, partials, checked.problem, *checked.numbers)
+        else:
+            kernel, arguments = _ROWS.general(*choices), (*checked.general_arguments, out, partials)
+        return kernel.launch(*arguments, piece_length, grid=grid, block=BLOCK_THREADS)
+
     piece_length = round_up(blocks(keys, blocks(2 * ENOUGH_BLOCKS, rows)), _LEAST_PIECE)
     if entry == "rows" or keys <= piece_length:
-        return kernel.launch(q, k, v, out, None, problem, *numbers, keys, grid=rows, block=_THREADS)
+        return over_keys(None, keys, rows)
     pieces = blocks(keys, piece_length)
-    state = padded + PACK_BYTES // wide(dtype).itemsize  # the sums, then the peak and the weight
+    state = depth + PACK_BYTES // wide(dtype).itemsize  # the sums, then the peak and the weight
     partials = temporary(wide(dtype), (rows, pieces, state), "attention_partials")
-    first = kernel.launch(
-        q, k, v, out, partials, problem, *numbers, piece_length, grid=(rows, pieces), block=_THREADS
+    merge, layout = (_MERGE, ()) if checked.plain else (_MERGE.general, (checked.layout,))
+    return over_keys(partials, piece_length, (rows, pieces)) + merge(dtype, depth).launch(
+        partials, out, checked.problem, pieces, *layout, grid=rows, block=depth
     )
-    return first + _MERGE(dtype, padded).launch(partials, out, problem, pieces, grid=rows, block=padded)

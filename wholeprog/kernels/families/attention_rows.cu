@@ -33,19 +33,17 @@ INLINE Merged<Real> merge(const State<Real, DEPTH>* states, int count, int colum
     return merged;
 }
 
-template <class T, int DEPTH, int WIDTH, class Real = Wide<T>>
-__global__ void __launch_bounds__(THREADS, 1)  // without the 1, ptxas spills to fit one more block
-    attention_rows(const T* __restrict__ q, const T* __restrict__ k, const T* __restrict__ v,
-                   T* __restrict__ out, State<Real, DEPTH>* __restrict__ partials, Problem problem,
-                   Real scale, int length, int offset, int piece_length) {
+template <int DEPTH, int WIDTH, class T, class Real>
+INLINE void attend(const Attention<T>& call, T* out, State<Real, DEPTH>* partials, int piece_length) {
+    const Problem& problem = call.problem;
     constexpr int LANES = DEPTH / SLICE, GROUPS = THREADS / LANES, PACKS = SLICE / WIDTH;
     using Slice = Pack<Real, WIDTH>[PACKS];
     __shared__ State<Real, DEPTH> states[GROUPS];
     const int group = threadIdx.x / LANES, member = threadIdx.x % LANES;
     const int query = blockIdx.x % problem.queries;
-    const Head<T> head = head_at(blockIdx.x / problem.queries, q, k, v, out, problem);
+    const Head<T> head(call, blockIdx.x / problem.queries);
     const int begin = blockIdx.y * piece_length;
-    const int end = min(begin + piece_length, keys_seen(query, length, offset, problem));
+    const int end = min(begin + piece_length, head.end_for(query));
 
     const auto column_of = [&](int pack) { return (pack * LANES + member) * WIDTH; };
     const auto load_slice = [&](Slice& slice, const T* row, int size) {
@@ -62,8 +60,10 @@ __global__ void __launch_bounds__(THREADS, 1)  // without the 1, ptxas spills to
 #pragma unroll
         for (int j = 0; j < IN_FLIGHT; j++) {
             const int key = first + j * GROUPS + group;
-            load_slice(keys[j], head.k[key], key < end ? problem.depth : 0);
-            load_slice(values[j], head.v[key], key < end ? problem.value_depth : 0);
+            scores[j] = head.shift(query, key, end);
+            const bool hidden = head.is_hidden(scores[j]);  // and so never read, as it may hold NaN
+            load_slice(keys[j], head.k[key], hidden ? 0 : problem.depth);
+            load_slice(values[j], head.v[key], hidden ? 0 : problem.value_depth);
         }
 #pragma unroll
         for (int j = 0; j < IN_FLIGHT; j++) {
@@ -71,8 +71,7 @@ __global__ void __launch_bounds__(THREADS, 1)  // without the 1, ptxas spills to
 #pragma unroll
             for (int i = 0; i < SLICE; i++)
                 dot += own_query[i / WIDTH][i % WIDTH] * keys[j][i / WIDTH][i % WIDTH];
-            dot = group_reduce<Sum, LANES>(dot);
-            scores[j] = first + j * GROUPS + group < end ? dot * scale : -infinity<Real>();
+            scores[j] = head.score(group_reduce<Sum, LANES>(dot), scores[j]);
             raised = fmax(raised, scores[j]);
         }
         const Real decay = exp(peak - raised);
@@ -101,16 +100,47 @@ __global__ void __launch_bounds__(THREADS, 1)  // without the 1, ptxas spills to
             partial.sums[column] = merged.sum;
             if (column == 0) partial.peak = merged.peak, partial.weight = merged.weight;
         } else {
-            head.out[query][column] = T(merged.sum * inverse_weight(merged.weight));
+            head.query_rows(out, call.layout.out)[query][column] =
+                T(merged.sum * inverse_weight(merged.weight));
         }
     }
+}
+
+template <class T, int DEPTH, int WIDTH, class Real = Wide<T>>
+__global__ void __launch_bounds__(THREADS, 1)  // without the 1, ptxas spills to fit one more block
+    attention_rows(const T* __restrict__ q, const T* __restrict__ k, const T* __restrict__ v,
+                   T* __restrict__ out, State<Real, DEPTH>* __restrict__ partials, Problem problem,
+                   Real scale, int length, int offset, int piece_length) {
+    attend<DEPTH, WIDTH>(Attention<T>::plain(q, k, v, problem, scale, length, offset), out, partials,
+                         piece_length);
+}
+
+template <class T, int DEPTH, int WIDTH, class Real = Wide<T>>
+__global__ void __launch_bounds__(THREADS, 1)
+    attention_rows_general(GENERAL_PARAMETERS, T* __restrict__ out, State<Real, DEPTH>* __restrict__ partials,
+                           int piece_length) {
+    attend<DEPTH, WIDTH>(GENERAL_ATTENTION, out, partials, piece_length);
+}
+
+template <class T, int DEPTH>
+INLINE void merge_pieces(const State<Wide<T>, DEPTH>* partials, T* out, const Problem& problem, int pieces,
+                         const Layout& layout) {
+    if (threadIdx.x >= problem.value_depth) return;
+    const unsigned head = blockIdx.x / problem.queries;
+    const Rows<T> rows(out, layout, layout.out, head / problem.heads, head % problem.heads);
+    const auto merged = merge(partials + blockIdx.x * pieces, pieces, threadIdx.x);
+    rows[blockIdx.x % problem.queries][threadIdx.x] = T(merged.sum * inverse_weight(merged.weight));
 }
 
 template <class T, int DEPTH>
 __global__ void __launch_bounds__(DEPTH) attention_merge(const State<Wide<T>, DEPTH>* __restrict__ partials,
                                                          T* __restrict__ out, Problem problem, int pieces) {
-    if (threadIdx.x >= problem.value_depth) return;
-    const auto rows = head_at<T>(blockIdx.x / problem.queries, out, out, out, out, problem).out;
-    const auto merged = merge(partials + blockIdx.x * pieces, pieces, threadIdx.x);
-    rows[blockIdx.x % problem.queries][threadIdx.x] = T(merged.sum * inverse_weight(merged.weight));
+    merge_pieces(partials, out, problem, pieces, Layout::contiguous(problem));
+}
+
+template <class T, int DEPTH>
+__global__ void __launch_bounds__(DEPTH)
+    attention_merge_general(const State<Wide<T>, DEPTH>* __restrict__ partials, T* __restrict__ out,
+                            Problem problem, int pieces, Layout layout) {
+    merge_pieces(partials, out, problem, pieces, layout);
 }

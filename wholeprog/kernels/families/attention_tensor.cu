@@ -1,4 +1,4 @@
-// Half-precision attention on tensor cores, with a running softmax in single precision.
+// Attention for 16-bit floats on tensor cores, with a running softmax in single precision.
 //
 // A warp takes 16 queries. Its scores never leave registers: two neighbouring Sums, rounded to halves, are
 // already a Fragment. Values are copied while scores are computed, and the next keys while values are summed.
@@ -11,24 +11,60 @@ constexpr int THREADS = 128;
 constexpr int QUERIES = THREADS / WARP * FRAGMENT;
 constexpr int KEYS = 64;
 
-INLINE unsigned as_halves(float low, float high) {
-    const __half2 pair = __floats2half2_rn(low, high);
-    return reinterpret_cast<const unsigned&>(pair);
+// Tensor cores cannot leave out a hidden key's value, and zero times NaN is NaN. So values that are not
+// finite are added here, for just the queries that see them, and become zeros in the panel. The whole block
+// calls this.
+template <class T, int DEPTH>
+INLINE void take_non_finite(Panel<T, DEPTH, KEYS, false>& values, Sums (&sums)[DEPTH / 8],
+                            const Head<T>& head, int own_query, int first_key) {
+    // Adding one to an exponent of all ones carries into the sign.
+    constexpr unsigned EXPONENTS = SAME<T, __half> ? 0x7c007c00u : 0x7f807f80u;
+    constexpr unsigned ONES = SAME<T, __half> ? 0x04000400u : 0x00800080u, SIGNS = 0x80008000u;
+    constexpr int ACROSS = DEPTH / CHUNK;
+    unsigned carries = 0;
+#pragma unroll
+    for (int done = 0; done < KEYS * ACROSS; done += THREADS) {
+        const int at = done + threadIdx.x;
+        const auto words =
+            pack_at<4>(reinterpret_cast<unsigned*>(&values.halves[at / ACROSS][at % ACROSS * CHUNK]));
+#pragma unroll
+        for (int i = 0; i < 4; i++) carries |= (words[i] & EXPONENTS) + ONES;
+    }
+    if (!__syncthreads_or(carries & SIGNS)) return;
+
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+        const int query = own_query + 8 * row, end = head.end_for(query);
+#pragma unroll 1
+        for (int key = 0; key < KEYS; key++) {
+            if (head.is_hidden(head.shift(query, first_key + key, end))) continue;
+#pragma unroll
+            for (int c = 0; c < DEPTH / 4; c++) {
+                const float value = values.halves[key][c / 2 * 8 + lane_index() % 4 * 2 + c % 2];
+                if (!isfinite(value)) sums[c / 2].values[2 * row + c % 2] += value;
+            }
+        }
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int at = threadIdx.x; at < KEYS * DEPTH; at += THREADS) {
+        T& value = values.halves[at / DEPTH][at % DEPTH];
+        if (!isfinite(float(value))) value = T{};
+    }
+    __syncthreads();
 }
 
-template <int DEPTH, int WIDTH>
-__global__ void __launch_bounds__(THREADS, 2)  // without the 2, ptxas spills to fit one more block
-    attention_tensor(const __half* __restrict__ q, const __half* __restrict__ k, const __half* __restrict__ v,
-                     __half* __restrict__ out, Problem problem, float scale, int length, int offset) {
+template <int DEPTH, int WIDTH, class T> INLINE void attend(const Attention<T>& call, T* out) {
+    const Problem& problem = call.problem;
     static_assert(QUERIES == KEYS, "queries pass through the panel of keys");
-    __shared__ Panel<KEYS, DEPTH, true> keys;
-    __shared__ Panel<DEPTH, KEYS, false> values;
+    __shared__ Panel<T, KEYS, DEPTH, true> keys;
+    __shared__ Panel<T, DEPTH, KEYS, false> values;
     const int lane = lane_index(), warp_row = threadIdx.x / WARP * FRAGMENT;
     const unsigned tiles_down = blocks_of(problem.queries, QUERIES);
     // Later queries see more keys when attention is causal, so their blocks start first.
     const int first_query = (tiles_down - 1 - blockIdx.x % tiles_down) * QUERIES;
-    const Head<__half> head = head_at(blockIdx.x / tiles_down, q, k, v, out, problem);
-    const int end = keys_seen(min(first_query + QUERIES, problem.queries) - 1, length, offset, problem);
+    const Head<T> head(call, blockIdx.x / tiles_down);
+    const int end = head.end_for(first_query + QUERIES - 1);
     const int own_query = first_query + warp_row + lane / 4, own_column = lane % 4 * 2;
 
     const auto copy_keys = [&](int first) {
@@ -58,16 +94,16 @@ __global__ void __launch_bounds__(THREADS, 2)  // without the 2, ptxas spills to
         for (int d = 0; d < DEPTH / FRAGMENT; d++)
 #pragma unroll
             for (int j = 0; j < KEYS / FRAGMENT; j++)
-                multiply_add(&scores[2 * j], queries[d], keys.fragment(j * FRAGMENT, d * FRAGMENT));
+                multiply_add<T>(&scores[2 * j], queries[d], keys.fragment(j * FRAGMENT, d * FRAGMENT));
 
 #pragma unroll
         for (int row = 0; row < 2; row++) {
-            const int seen = keys_seen(own_query + 8 * row, length, offset, problem) - first - own_column;
+            const int query = own_query + 8 * row, seen = head.end_for(query);
             float raised = peaks[row];
 #pragma unroll
             for (int j = 0; j < KEYS / 4; j++) {
                 float& score = scores[j / 2].values[2 * row + j % 2];
-                score = j / 2 * 8 + j % 2 < seen ? score * scale : -infinity<float>();
+                score = head.score(score, head.shift(query, first + own_column + j / 2 * 8 + j % 2, seen));
                 raised = fmaxf(raised, score);
             }
             raised = group_reduce<Max, 4>(raised);
@@ -86,14 +122,16 @@ __global__ void __launch_bounds__(THREADS, 2)  // without the 2, ptxas spills to
         await_copies();
         __syncthreads();
         copy_keys(first + KEYS);
+        if (call.mask || call.bias || head.end_for(first_query) < min(end, first + KEYS))
+            take_non_finite(values, sums, head, own_query, first);
 #pragma unroll
         for (int j = 0; j < KEYS / FRAGMENT; j++) {
             const float *left = scores[2 * j].values, *right = scores[2 * j + 1].values;
-            const Fragment shares = {as_halves(left[0], left[1]), as_halves(left[2], left[3]),
-                                     as_halves(right[0], right[1]), as_halves(right[2], right[3])};
+            const Fragment shares = {as_halves<T>(left[0], left[1]), as_halves<T>(left[2], left[3]),
+                                     as_halves<T>(right[0], right[1]), as_halves<T>(right[2], right[3])};
 #pragma unroll
             for (int c = 0; c < DEPTH / FRAGMENT; c++)
-                multiply_add(&sums[2 * c], shares, values.fragment(c * FRAGMENT, j * FRAGMENT));
+                multiply_add<T>(&sums[2 * c], shares, values.fragment(c * FRAGMENT, j * FRAGMENT));
         }
     }
 
@@ -105,8 +143,21 @@ __global__ void __launch_bounds__(THREADS, 2)  // without the 2, ptxas spills to
 #pragma unroll
         for (int c = 0; c < DEPTH / 8; c++) {
             const float* pair = sums[c].values + 2 * row;
-            store_within<2, WIDTH>(head.out[query], 8 * c + own_column, available,
-                                   {pair[0] * factor, pair[1] * factor});
+            store_within<2, WIDTH>(head.query_rows(out, call.layout.out)[query], 8 * c + own_column,
+                                   available, {pair[0] * factor, pair[1] * factor});
         }
     }
+}
+
+template <int DEPTH, int WIDTH>
+__global__ void __launch_bounds__(THREADS, 2)  // without the 2, ptxas spills to fit one more block
+    attention_tensor(const __half* __restrict__ q, const __half* __restrict__ k, const __half* __restrict__ v,
+                     __half* __restrict__ out, Problem problem, float scale, int length, int offset) {
+    attend<DEPTH, WIDTH>(Attention<__half>::plain(q, k, v, problem, scale, length, offset), out);
+}
+
+template <class T, int DEPTH, int WIDTH, class Real = float>
+__global__ void __launch_bounds__(THREADS, 2)
+    attention_tensor_general(GENERAL_PARAMETERS, T* __restrict__ out) {
+    attend<DEPTH, WIDTH>(GENERAL_ATTENTION, out);
 }

@@ -21,8 +21,9 @@ from wholeprog.kernels.families import reduce
 from wholeprog.kernels.families.elementwise import multiply, outer
 from wholeprog.kernels.families.matmul import batched_matmul, matmul
 from wholeprog.kernels.families.matvec import matvec, vecmat
-from wholeprog.kernels.families.transpose import copy_with_strides, strides_of
+from wholeprog.kernels.families.transpose import copy_with_strides
 from wholeprog.kernels.operands import Call, temporary
+from wholeprog.kernels.strided import strides_of
 
 _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
 _FIRST_HIDDEN_INDEX = 0x100  # the axes that "..." stands for get characters that no subscript can hold

@@ -18,8 +18,8 @@ __global__ void __launch_bounds__(2 * TILE)
     constexpr int FRAGMENTS_M = WARP_M / FRAGMENT, FRAGMENTS_N = WARP_N / FRAGMENT;
     __shared__ union {
         struct {
-            Panel<TILE, DEPTH, !TRANSPOSE_A> a;
-            Panel<TILE, DEPTH, TRANSPOSE_B> b;
+            Panel<__half, TILE, DEPTH, !TRANSPOSE_A> a;
+            Panel<__half, TILE, DEPTH, TRANSPOSE_B> b;
         } panels[2];
         float results[THREADS / WARP][FRAGMENT][WARP_N + 8];
     } shared;
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(2 * TILE)
             for (int i = 0; i < FRAGMENTS_M; i++) {
                 const Fragment left = shared.panels[buffer].a.fragment(warp_row + i * FRAGMENT, step);
 #pragma unroll
-                for (int j = 0; j < FRAGMENTS_N; j++) multiply_add(&sums[i][2 * j], left, right[j]);
+                for (int j = 0; j < FRAGMENTS_N; j++) multiply_add<__half>(&sums[i][2 * j], left, right[j]);
             }
         }
     }

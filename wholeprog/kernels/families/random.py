@@ -16,7 +16,6 @@ from wholeprog.kernels.selection import Entry, Operation
 from wholeprog.kernels.variants import THREADS, Template, Variant, blocks
 
 _GENERATE = Template("random.cu", "generate")
-_GENERAL = Template("random.cu", "generate_general")
 _THREAD_WORDS = 4
 _LONG = 2**64
 _USUAL_ROUNDS = {"philox": 10, "threefry": 20, "squares": 4}  # ROUNDS in generators.cuh
@@ -26,7 +25,7 @@ _MOST_ROUNDS = 72  # the most that Threefry's authors give any of its forms
 def _generator(name: str, summary: str) -> Operation:
     def variants(dtype: DType) -> list[Variant]:
         choices = wrapping(dtype), name.title(), (False, True)
-        return [*_GENERATE.each(*choices), *_GENERAL.each(*choices)]
+        return [*_GENERATE.each(*choices), *_GENERATE.general.each(*choices)]
 
     return Operation(name, "size", Entry("packed", NUMBERS, summary, variants))
 
@@ -90,4 +89,4 @@ def _generate(
     arguments, grid = (out, out.size, key, counter, counter_high), blocks(out.size, THREADS * count)
     if stored_key is stored_counter is None and rounds == _USUAL_ROUNDS[operation.name]:
         return _GENERATE(*choices).launch(*arguments, grid=grid)
-    return _GENERAL(*choices).launch(*arguments, stored_key, stored_counter, rounds, grid=grid)
+    return _GENERATE.general(*choices).launch(*arguments, stored_key, stored_counter, rounds, grid=grid)

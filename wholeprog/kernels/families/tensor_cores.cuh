@@ -1,4 +1,5 @@
-// Tensor-core building blocks for half precision: panels in shared memory, fragments and mma.sync.
+// Tensor-core building blocks for float16 and bfloat16, both called halves here: panels in shared memory,
+// fragments and mma.sync.
 #pragma once
 #include "common.cuh"
 
@@ -16,44 +17,56 @@ struct Sums {
     float values[4];
 };
 
+#define MMA_SYNC(TYPE)                                                                    \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                            \
+        ".f32 "                                                                           \
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                           \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                  \
+        : "r"(a.quarters[0]), "r"(a.quarters[1]), "r"(a.quarters[2]), "r"(a.quarters[3]), \
+          "r"(b.quarters[h]), "r"(b.quarters[h + 2]))
+
 // sums[h] += a times the transpose of lines 8h to 8h + 8 of b.
-INLINE void multiply_add(Sums* sums, const Fragment& a, const Fragment& b) {
+template <class T> INLINE void multiply_add(Sums* sums, const Fragment& a, const Fragment& b) {
 #pragma unroll
     for (int h = 0; h < 2; h++) {
         float* c = sums[h].values;
-        asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-            "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-            : "r"(a.quarters[0]), "r"(a.quarters[1]), "r"(a.quarters[2]), "r"(a.quarters[3]),
-              "r"(b.quarters[h]), "r"(b.quarters[h + 2]));
+        if constexpr (SAME<T, __half>) MMA_SYNC("f16");
+        else MMA_SYNC("bf16");
     }
+}
+
+// Two numbers, rounded to T, as a lane holds them in a quarter of a fragment.
+template <class T> INLINE unsigned as_halves(float low, float high) {
+    unsigned pair;
+    if constexpr (SAME<T, __half>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
 }
 
 // After this and a barrier, every copy that the block has started is in shared memory.
 INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // LINES by DEPTH halves, laid out as in global memory: ALONG_K says that k is the contiguous axis.
-template <int LINES, int DEPTH, bool ALONG_K> struct alignas(16) Panel {
+template <class T, int LINES, int DEPTH, bool ALONG_K> struct alignas(16) Panel {
     static constexpr int ROWS = ALONG_K ? LINES : DEPTH, COLUMNS = ALONG_K ? DEPTH : LINES;
-    __half halves[ROWS][COLUMNS + CHUNK];  // the padding puts eight rows in different banks
+    T halves[ROWS][COLUMNS + CHUNK];  // the padding puts eight rows in different banks
 
     // Starts to copy from `corner`, with zeros past `lines` and `depth`. WIDTH is CHUNK where rows are whole,
     // aligned chunks, and otherwise 1.
-    template <int THREADS, int WIDTH>
-    INLINE void copy(const __half* corner, int pitch, int lines, int depth) {
+    template <int THREADS, int WIDTH> INLINE void copy(const T* corner, int pitch, int lines, int depth) {
         constexpr int ACROSS = COLUMNS / WIDTH;
         const int rows = ALONG_K ? lines : depth, columns = ALONG_K ? depth : lines;
 #pragma unroll(WIDTH > 1 ? ROWS : 8)
         for (int first = 0; first < ROWS * ACROSS; first += THREADS) {
             const int row = (first + threadIdx.x) / ACROSS, column = (first + threadIdx.x) % ACROSS * WIDTH;
             const bool inside = row < rows && column < columns;
-            const __half* source = corner + (inside ? row * pitch + column : 0);
+            const T* source = corner + (inside ? row * pitch + column : 0);
             if constexpr (WIDTH > 1) {
                 asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(row, column)),
                              "l"(source), "r"(inside ? 16 : 0)
                              : "memory");
             } else {
-                halves[row][column] = inside ? *source : __ushort_as_half(0);
+                halves[row][column] = inside ? *source : T{};
             }
         }
     }

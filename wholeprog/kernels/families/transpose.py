@@ -13,6 +13,7 @@ from wholeprog.dsl.schedule import Schedule
 from wholeprog.kernels.dtypes import ANYTHING, WORDS, words
 from wholeprog.kernels.operands import Call, listed, raw, record, word_bytes
 from wholeprog.kernels.selection import Entry, Operation, Request
+from wholeprog.kernels.strided import strides_of as strides_of
 from wholeprog.kernels.variants import Template, blocks
 
 _COPY_STRIDED = Template("transpose.cu", "copy_strided")
@@ -68,10 +69,6 @@ def transpose(x: View, out: View, *, axes: Sequence[int] | None = None, using: s
         call.refuse(f"axes is {axes!r}; it must name each axis of x {x.shape} once")
     call.shaped("out", tuple(x.shape[axis] for axis in order))
     return copy_with_strides(call, x, out, [strides_of(x.shape)[axis] for axis in order], using)
-
-
-def strides_of(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def copy_with_strides(
