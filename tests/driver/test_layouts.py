@@ -1,7 +1,6 @@
 """The shim's layouts and numbers against gcc's measurements of NVIDIA's headers, and against tinygrad's."""
 
 import ctypes
-import importlib
 import platform
 import subprocess
 import sys
@@ -9,18 +8,13 @@ import sys
 import pytest
 
 from tests.driver.model.facts import RELEASES, sizes_of
+from tests.layouts.digests import DRIVER_ENUMS, TINYGRAD_BRANCHES, extents, structs, tinygrad
 from tests.support.reference import reference_rows
-from wholeprog.driver import abi, channel, constants, copier, faults, memory, uvm
-from wholeprog.driver.cstruct import CStruct
+from wholeprog.driver import abi, channel, copier, faults, memory, uvm
 from wholeprog.driver.fence import FENCE_CODE, native_fence
 from wholeprog.driver.rm import choose_layouts
 
-TINYGRAD_BRANCHES = (570, 580, 610)
-ENUMS = (
-    constants.Escape, constants.UvmCall, constants.Class, constants.Control, constants.Query,
-    constants.Status,
-)  # fmt: skip
-# tinygrad has these three, and the measured table has not.
+# tinygrad has these, and the measured table has not.
 NOT_IN_TABLE = {
     "NV2080_CTRL_GPU_GET_NAME_STRING_PARAMS",
     "NV2080_CTRL_FB_GET_INFO_V2_PARAMS",
@@ -29,25 +23,6 @@ NOT_IN_TABLE = {
     "NV2080_CTRL_GR_SET_CTXSW_PREEMPTION_MODE_PARAMS",
     "NV83DE_CTRL_DEBUG_SET_EXCEPTION_MASK_PARAMS",
 }
-
-
-def structs(release):
-    candidates = [*vars(abi).values(), *vars(choose_layouts(release, None)).values()]
-    return {struct.name: struct for struct in candidates if isinstance(struct, CStruct)}
-
-
-def extents(struct):
-    """Each field's offset and size, from the construct layout itself."""
-    found, offset = {"(total)": (0, struct.size)}, 0
-    for member in struct.layout.subcon.subcons:
-        if member.name:
-            found[member.name] = (offset, member.sizeof())
-        offset += member.sizeof()
-    return found
-
-
-def tinygrad(branch):
-    return importlib.import_module(f"tinygrad.runtime.autogen.nv_{branch}")
 
 
 def test_layouts_equal_the_measured_table():
@@ -87,7 +62,7 @@ def test_every_known_branch_is_modelled():
 
 def test_numbers_equal_the_table_or_tinygrads():
     table = {row["name"]: row["value"] for row in reference_rows("driver-constants.tsv")}
-    for member in (member for enum in ENUMS for member in enum):
+    for member in (member for enum in DRIVER_ENUMS for member in enum):
         expected = int(table[member.name], 0) if member.name in table else getattr(tinygrad(610), member.name)
         assert member == expected, member.name
     assert int(table["USERD_GPPut_offset"], 0) == channel.USERD_PUT
