@@ -73,7 +73,6 @@ REFUSALS = [
     (lambda: labels**-1, ["power", "int32"]),
     (lambda: labels + 2**31, ["add", "2147483648"]),
     (lambda: labels.astype("uint64") + labels, ["add", "uint64", "int32"]),
-    (lambda: labels.astype("int64").sum(), ["sum", "int64", "astype"]),
     (lambda: a.astype(complex), ["complex128"]),
     (lambda: wt.zeros((2**16, 1)) + wt.zeros(2**16), ["4,294,967,296", "limit"]),
     (lambda: bool(a > 0), ["no value"]),

@@ -8,7 +8,7 @@ import pytest
 import wholeprog as wp
 import wholeprog.tensor as wt
 from tests.support.tensors import TARGETS, buffer, evaluate
-from wholeprog.tensor.dtypes import C_TYPES
+from wholeprog.tensor.dtypes import TENSOR_DTYPES
 
 ARITHMETIC = ["add", "sub", "mul", "floordiv", "mod", "lt", "le", "eq", "ne", "gt", "ge"]
 BITWISE = ["and_", "or_", "xor", "lshift", "rshift"]
@@ -28,7 +28,7 @@ def edges(dtype):
         pytest.param(
             dtype, target, marks=[] if dtype.name in QUICK and target == "sm_86" else [pytest.mark.long]
         )
-        for dtype in C_TYPES
+        for dtype in TENSOR_DTYPES
         for target in TARGETS
         if dtype.kind != "b"
     ],
@@ -128,3 +128,23 @@ def test_empty_tensors():
     expected += [zeros((1, 3)), zeros((0, 3)), zeros((0, 3)), zeros((0, 1))]
     for found, wanted in zip(evaluate(*results, check=True), expected, strict=True):
         np.testing.assert_array_equal(found, wanted.astype(np.float32), strict=True)
+
+
+def test_a_limit_of_nan_gives_nan():
+    x = wt.asarray(buffer("x", np.array([-3, 1, 5], np.float32)))
+    low, high, neither = evaluate(wt.clip(x, np.nan, 2), wt.clip(x, 0, np.nan), wt.clip(x, 0, 2))
+    assert np.isnan([low, high]).all()
+    assert neither.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("dtype", "large"), [(np.float16, 60000), (np.float32, 1e30)])
+def test_saturated_activations_have_the_slopes_0_and_1(dtype, large):
+    x = wt.asarray(buffer("x", np.array([-large, -200, 699, large], dtype)))
+    results = [wt.gelu(x, approximate=True), wt.gelu(x), wt.silu(x)]
+    for found in evaluate(*(wt.grad(each, x, wt.ones(4, dtype)) for each in results)):
+        assert found.tolist() == [0, 0, 1, 1]
+
+
+def test_the_steps_of_a_float16_derivative_do_not_overflow():
+    a, b = (wt.asarray(buffer(name, np.float16([value]))) for name, value in [("a", 2**-14), ("b", 2**-8)])
+    assert evaluate(wt.grad(a / b, b, np.float16([1024])))[0] == -4096

@@ -1,5 +1,6 @@
 """Record array operations, differentiate them, and lower them to a schedule. docs/tensor.md is the manual."""
 
+from wholeprog.tensor.assigning.assignment import assign
 from wholeprog.tensor.calls import call
 from wholeprog.tensor.conversion import arange, asarray, ones, zeros
 from wholeprog.tensor.elementwise import (
@@ -23,13 +24,13 @@ from wholeprog.tensor.elementwise import (
     where,
 )
 from wholeprog.tensor.gradients import grad, stop_gradient
-from wholeprog.tensor.indexing import scatter_add, take
+from wholeprog.tensor.indexing import put_along_axis, scatter, scatter_add, take, take_along_axis
+from wholeprog.tensor.joining import concatenate, pad, stack
 from wholeprog.tensor.layers import attention, cross_entropy, layer_norm, log_softmax, softmax
-from wholeprog.tensor.lowering.assignment import assign
 from wholeprog.tensor.names import named
 from wholeprog.tensor.products import einsum, matmul
-from wholeprog.tensor.reductions import argmax, argmin, cumsum, max, mean, min, sum, var
-from wholeprog.tensor.shapes import broadcast_to, concatenate, flip, pad, reshape, stack, swapaxes, transpose
+from wholeprog.tensor.reductions import all, any, argmax, argmin, cumsum, max, mean, min, prod, sum, var
+from wholeprog.tensor.shapes import broadcast_to, flip, reshape, swapaxes, transpose
 from wholeprog.tensor.tape import Tensor
 from wholeprog.tensor.training import SGD, Adam, train
 
@@ -38,6 +39,8 @@ __all__ = [
     "Adam",
     "Tensor",
     "abs",
+    "all",
+    "any",
     "arange",
     "argmax",
     "argmin",
@@ -71,8 +74,11 @@ __all__ = [
     "named",
     "ones",
     "pad",
+    "prod",
+    "put_along_axis",
     "relu",
     "reshape",
+    "scatter",
     "scatter_add",
     "sigmoid",
     "silu",
@@ -84,6 +90,7 @@ __all__ = [
     "sum",
     "swapaxes",
     "take",
+    "take_along_axis",
     "tanh",
     "train",
     "transpose",

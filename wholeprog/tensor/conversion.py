@@ -8,13 +8,14 @@ import numpy as np
 
 from wholeprog.dsl.buffers import View, scratch
 from wholeprog.dsl.expressions import Expression, Scalar, TableEntry
+from wholeprog.dtypes import DType, is_float
 from wholeprog.errors import PlanError
-from wholeprog.kernels.dtypes import F32, I32, I64, DType
+from wholeprog.kernels.dtypes import F32, I32, I64, wide
 from wholeprog.plan.declarations import checked_shape
 from wholeprog.plan.values import as_array, converted
-from wholeprog.tensor.dtypes import DEFAULTS, promoted, tensor_dtype
+from wholeprog.tensor.dtypes import DEFAULTS, kind_of, promoted, tensor_dtype
 from wholeprog.tensor.graph import Apply, Iota, Node, Read, number
-from wholeprog.tensor.tape import Tensor, TensorLike, checked_size, record
+from wholeprog.tensor.tape import Tensor, TensorLike, checked_size, record, tensor_method
 from wholeprog.validation import checked_integer
 
 
@@ -51,7 +52,7 @@ def weak_kind(operation: str, value: TensorLike) -> str | None:
         raise PlanError(f"{operation}: a list of tensors or views is no tensor; join them with stack")
     array = as_array(value, operation)
     whole = array.dtype.kind == "O" and all(isinstance(item, int) for item in array.flat)  # of any size
-    kind = "i" if whole else array.dtype.kind
+    kind = "i" if whole else kind_of(array.dtype)
     if kind not in DEFAULTS:
         raise PlanError(f"{operation}: {value!r:.60} is not a tensor, a buffer, a number or an array")
     return kind
@@ -99,7 +100,7 @@ def _argument_dtype(operation: str, value: Expression, wanted: DType | None) -> 
     if isinstance(value, Scalar):
         return tensor_dtype(operation, value.dtype)
     if weak_kind(operation, value) == "f":
-        return wanted if wanted is not None and wanted.kind == "f" else F32
+        return wanted if wanted is not None and is_float(wanted) else F32
     if wanted is None:
         return I32
     return wanted if wanted.kind in "iu" else I64  # converted on the device, so that it needs no table
@@ -113,11 +114,17 @@ def _constant(value: Any, dtype: DType) -> Tensor:
     return Tensor(Node(Read(stored), (), array.size, dtype), array.shape)
 
 
+@tensor_method
 def astype(x: Tensor, dtype: Any) -> Tensor:
     dtype = tensor_dtype("astype", dtype)
     if dtype == x.dtype:
         return x
     return record(Apply("copy"), [x], x.shape, dtype, lambda gradient: [gradient.astype(x.dtype)])
+
+
+def widened(x: Tensor) -> Tensor:
+    """A 16-bit float as float32, in which it is computed. Any other tensor is returned as it is."""
+    return astype(x, wide(x.dtype))
 
 
 def zeros(shape: Any, dtype: Any = np.float32) -> Tensor:

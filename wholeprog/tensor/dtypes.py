@@ -8,46 +8,49 @@ from typing import Any
 
 import numpy as np
 
+from wholeprog.dtypes import DType, checked_dtype, is_float
 from wholeprog.errors import PlanError
-from wholeprog.kernels.dtypes import C_TYPES as CATALOG_C_TYPES
-from wholeprog.kernels.dtypes import F32, I32, DType, listing
-from wholeprog.plan.values import checked_dtype
+from wholeprog.kernels.dtypes import ANYTHING, BOOL, F32, I32, listing
 
-BOOL = np.dtype(bool)
-C_TYPES: dict[DType, str] = {
-    **CATALOG_C_TYPES,
-    np.dtype(np.int16): "short",
-    np.dtype(np.uint16): "unsigned short",
-    np.dtype(np.int8): "signed char",
-    BOOL: "bool",
-}
+TENSOR_DTYPES = ANYTHING
 
 # What a value with no dtype of its own gets, by numpy's letter for its kind. GPUs are slow at 64 bits.
 DEFAULTS: dict[str, DType] = {"b": BOOL, "i": I32, "u": I32, "f": F32}
 _RANKS = {"b": 0, "i": 1, "u": 1, "f": 2}
 
 
+def kind_of(dtype: DType) -> str:
+    """numpy's letter for a dtype's kind, except that bfloat16 is a float too."""
+    return "f" if is_float(dtype) else dtype.kind
+
+
 def tensor_dtype(operation: str, dtype: Any) -> DType:
     found = checked_dtype(dtype, operation)
-    if found not in C_TYPES:
-        raise PlanError(f"{operation}: a tensor cannot be {found}; it is one of {listing(tuple(C_TYPES))}")
+    if found not in TENSOR_DTYPES:
+        raise PlanError(f"{operation}: a tensor cannot be {found}; it is one of {listing(TENSOR_DTYPES)}")
     return found
 
 
 def promoted(operation: str, dtypes: Iterable[DType], weak_kinds: Iterable[str] = ()) -> DType:
-    """As numpy promotes, except that an integer never widens a float.
+    """As numpy promotes, except that an integer never widens a float. The two 16-bit floats meet in float32.
 
     A Python number has only a kind, which counts if it is above every dtype's.
     """
 
     def meet(one: DType, other: DType) -> DType:
-        if _RANKS[one.kind] != _RANKS[other.kind]:
-            return max(one, other, key=lambda dtype: _RANKS[dtype.kind])
+        if one == other or _rank(one) != _rank(other):
+            return max(one, other, key=_rank)
+        if is_float(one):
+            return max(F32, one, other, key=lambda dtype: dtype.itemsize)
         both = np.promote_types(one, other)
-        if _RANKS[both.kind] != _RANKS[one.kind]:
+        if is_float(both):
             raise PlanError(f"{operation}: no integer holds both {one} and {other}; convert one with astype")
         return both
 
     result = reduce(meet, dtypes, BOOL)
-    highest = max([result.kind, *weak_kinds], key=_RANKS.__getitem__)
-    return result if highest == result.kind else DEFAULTS[highest]
+    highest = max([kind_of(result), *weak_kinds], key=_RANKS.__getitem__)
+    return result if highest == kind_of(result) else DEFAULTS[highest]
+
+
+def _rank(dtype: DType) -> int:
+    return _RANKS[kind_of(dtype)]

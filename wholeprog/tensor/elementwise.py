@@ -7,18 +7,22 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from wholeprog.dtypes import is_float
 from wholeprog.errors import PlanError
-from wholeprog.tensor.conversion import of_one_dtype, ones, operand, require_flags
-from wholeprog.tensor.dtypes import BOOL
+from wholeprog.kernels.dtypes import BOOL
+from wholeprog.tensor.conversion import of_one_dtype, ones, operand, require_flags, widened
 from wholeprog.tensor.graph import Apply
 from wholeprog.tensor.shapes import broadcast, common_shape
-from wholeprog.tensor.tape import Tensor, TensorLike, record, with_pullback
+from wholeprog.tensor.tape import Tensor, TensorLike, record, tensor_method, with_pullback
 
 # From the result's gradient, the result and the operands to the operands' gradients.
 _Derivative = Callable[..., Sequence[Tensor | None]]
 
 _LARGEST_MULTIPLIED_POWER = 4  # of a float: beyond it, multiplying rounds more than `pow` does
 _GELU_CUBIC = 0.044715
+_GELU_SATURATES = 40  # Beyond it the slope is 0 or 1 even in float64, and the cubic might overflow.
+# Their derivatives are one operation, so they gain nothing from being computed in float32.
+_EXACT_DERIVATIVES = {"add", "subtract", "multiply", "negative", "abs", "relu", "maximum", "minimum"}
 
 
 def _broadcast_together(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -26,43 +30,58 @@ def _broadcast_together(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [broadcast(name, each, shape) for each in tensors]
 
 
-def _apply(
+def applied(
     name: str, values: Sequence[TensorLike], derivative: _Derivative | None, least: str = "i"
 ) -> Tensor:
     """The function of that name in functions.cuh. `least` is the lowest kind of dtype that it computes in."""
     inputs = _broadcast_together(name, of_one_dtype(name, *values, least=least))
-    pullback = (lambda gradient: derivative(gradient, result, *inputs)) if derivative else None
-    result: Tensor = record(Apply(name), inputs, inputs[0].shape, inputs[0].dtype, pullback)
+
+    def pullback(gradient: Tensor) -> Sequence[Tensor | None]:
+        assert derivative
+        if name in _EXACT_DERIVATIVES:
+            return derivative(gradient, result, *inputs)
+        # The steps of a 16-bit derivative may overflow where the derivative itself does not.
+        parts = derivative(*map(widened, (gradient, result, *inputs)))
+        return [None if part is None else part.astype(result.dtype) for part in parts]
+
+    result: Tensor = record(Apply(name), inputs, inputs[0].shape, inputs[0].dtype, derivative and pullback)
     return result
 
 
+@tensor_method
 def add(a: TensorLike, b: TensorLike) -> Tensor:
-    return _apply("add", [a, b], lambda g, *_: [g, g])
+    return applied("add", [a, b], lambda g, *_: [g, g])
 
 
+@tensor_method
 def subtract(a: TensorLike, b: TensorLike) -> Tensor:
-    return _apply("subtract", [a, b], lambda g, *_: [g, -g])
+    return applied("subtract", [a, b], lambda g, *_: [g, -g])
 
 
+@tensor_method
 def multiply(a: TensorLike, b: TensorLike) -> Tensor:
-    return _apply("multiply", [a, b], lambda g, _, a, b: [g * b, g * a])
+    return applied("multiply", [a, b], lambda g, _, a, b: [g * b, g * a])
 
 
+@tensor_method
 def divide(a: TensorLike, b: TensorLike) -> Tensor:
-    return _apply("divide", [a, b], lambda g, y, _, b: [g / b, -(g / b) * y], least="f")
+    return applied("divide", [a, b], lambda g, y, _, b: [g / b, -(g / b) * y], least="f")
 
 
+@tensor_method
 def floor_divide(a: TensorLike, b: TensorLike) -> Tensor:
-    return _apply("floor_divide", [a, b], None)
+    return applied("floor_divide", [a, b], None)
 
 
+@tensor_method
 def remainder(a: TensorLike, b: TensorLike) -> Tensor:
-    return _apply("remainder", [a, b], lambda g, _, a, b: [g, -g * (a // b)])
+    return applied("remainder", [a, b], lambda g, _, a, b: [g, -g * (a // b)])
 
 
+@tensor_method
 def power(base: TensorLike, exponent: TensorLike) -> Tensor:
     base, other = of_one_dtype("power", base, exponent, least="i")
-    exact = base.dtype.kind != "f"
+    exact = not is_float(base.dtype)
     if isinstance(exponent, int | np.integer) and 0 <= exponent <= (
         math.inf if exact else _LARGEST_MULTIPLIED_POWER
     ):
@@ -75,67 +94,71 @@ def power(base: TensorLike, exponent: TensorLike) -> Tensor:
     def derivative(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
         return [where(b == 0, 0, g * b * a ** (b - 1)), where((a == 0) & (b >= 0), 0, g * y * log(a))]
 
-    return _apply("power", [base, other], derivative)
+    return applied("power", [base, other], derivative)
 
 
 def _multiplied_power(base: Tensor, exponent: int) -> Tensor:
-    if exponent <= 1:
-        return base if exponent else with_pullback(ones(base.shape, base.dtype), [base], None)
-    half = _multiplied_power(base, exponent // 2)
-    return half * half * base if exponent % 2 else half * half
+    if not exponent:
+        return with_pullback(ones(base.shape, base.dtype), [base], None)
+    result = base
+    for bit in f"{exponent:b}"[1:]:
+        result = result * result * base if bit == "1" else result * result
+    return result
 
 
+@tensor_method
 def negative(x: TensorLike) -> Tensor:
-    return _apply("negative", [x], lambda g, *_: [-g])
+    return applied("negative", [x], lambda g, *_: [-g])
 
 
+@tensor_method
 def abs(x: TensorLike) -> Tensor:
-    return _apply("abs", [x], lambda g, _, x: [where(x > 0, g, where(x < 0, -g, 0))])
+    return applied("abs", [x], lambda g, _, x: [where(x > 0, g, where(x < 0, -g, 0))])
 
 
 def floor(x: TensorLike) -> Tensor:
-    return _apply("floor", [x], None)
+    return applied("floor", [x], None)
 
 
 def ceil(x: TensorLike) -> Tensor:
-    return _apply("ceil", [x], None)
+    return applied("ceil", [x], None)
 
 
 def exp(x: TensorLike) -> Tensor:
-    return _apply("exp", [x], lambda g, y, _: [g * y], least="f")
+    return applied("exp", [x], lambda g, y, _: [g * y], least="f")
 
 
 def log(x: TensorLike) -> Tensor:
-    return _apply("log", [x], lambda g, _, x: [g / x], least="f")
+    return applied("log", [x], lambda g, _, x: [g / x], least="f")
 
 
 def sqrt(x: TensorLike) -> Tensor:
-    return _apply("sqrt", [x], lambda g, y, _: [g / (y + y)], least="f")
+    return applied("sqrt", [x], lambda g, y, _: [g / (y + y)], least="f")
 
 
 def sin(x: TensorLike) -> Tensor:
-    return _apply("sin", [x], lambda g, _, x: [g * cos(x)], least="f")
+    return applied("sin", [x], lambda g, _, x: [g * cos(x)], least="f")
 
 
 def cos(x: TensorLike) -> Tensor:
-    return _apply("cos", [x], lambda g, _, x: [-g * sin(x)], least="f")
+    return applied("cos", [x], lambda g, _, x: [-g * sin(x)], least="f")
 
 
 def tanh(x: TensorLike) -> Tensor:
-    return _apply("tanh", [x], lambda g, y, _: [g * (1 - y * y)], least="f")
+    return applied("tanh", [x], lambda g, y, _: [g * (1 - y * y)], least="f")
 
 
 def erf(x: TensorLike) -> Tensor:
-    return _apply("erf", [x], lambda g, _, x: [g * exp(-x * x) * (2 / math.sqrt(math.pi))], least="f")
+    return applied("erf", [x], lambda g, _, x: [g * exp(-x * x) * (2 / math.sqrt(math.pi))], least="f")
 
 
 def sigmoid(x: TensorLike) -> Tensor:
-    return _apply("sigmoid", [x], lambda g, y, _: [g * y * (1 - y)], least="f")
+    return applied("sigmoid", [x], lambda g, y, _: [g * y * (1 - y)], least="f")
 
 
 def relu(x: TensorLike) -> Tensor:
     # By the result, so that training keeps no copy of the operand.
-    return _apply("relu", [x], lambda g, y, _: [where(y <= 0, 0, g)])
+    return applied("relu", [x], lambda g, y, _: [where(y <= 0, 0, g)])
 
 
 def silu(x: TensorLike) -> Tensor:
@@ -143,7 +166,7 @@ def silu(x: TensorLike) -> Tensor:
         gate = sigmoid(x)
         return [g * gate * (1 + x * (1 - gate))]
 
-    return _apply("silu", [x], derivative, least="f")
+    return applied("silu", [x], derivative, least="f")
 
 
 def gelu(x: TensorLike, *, approximate: bool = False) -> Tensor:
@@ -155,11 +178,12 @@ def gelu(x: TensorLike, *, approximate: bool = False) -> Tensor:
         return [g * (0.5 + 0.5 * erf(x * math.sqrt(0.5)) + x * density)]
 
     def by_tanh(g: Tensor, _: Tensor, x: Tensor) -> list[Tensor]:
+        x = clip(x, -_GELU_SATURATES, _GELU_SATURATES)
         scaled, cubic = x * math.sqrt(8 / math.pi), _GELU_CUBIC * x * x
         gate = sigmoid(scaled * (1 + cubic))
         return [g * gate * (1 + (1 - gate) * scaled * (1 + 3 * cubic))]
 
-    return _apply("gelu_tanh", [x], by_tanh, "f") if approximate else _apply("gelu", [x], exact, "f")
+    return applied("gelu_tanh", [x], by_tanh, "f") if approximate else applied("gelu", [x], exact, "f")
 
 
 def _shared_by_winners(g: Tensor, first_loses: Tensor, second_loses: Tensor, tie: Tensor) -> list[Tensor]:
@@ -168,20 +192,24 @@ def _shared_by_winners(g: Tensor, first_loses: Tensor, second_loses: Tensor, tie
 
 
 def maximum(a: TensorLike, b: TensorLike) -> Tensor:
-    return _apply("maximum", [a, b], lambda g, _, a, b: _shared_by_winners(g, a < b, b < a, a == b), "b")
+    return applied("maximum", [a, b], lambda g, _, a, b: _shared_by_winners(g, a < b, b < a, a == b), "b")
 
 
 def minimum(a: TensorLike, b: TensorLike) -> Tensor:
-    return _apply("minimum", [a, b], lambda g, _, a, b: _shared_by_winners(g, a > b, b > a, a == b), "b")
+    return applied("minimum", [a, b], lambda g, _, a, b: _shared_by_winners(g, a > b, b > a, a == b), "b")
 
 
 def clip(x: TensorLike, min: TensorLike = None, max: TensorLike = None) -> Tensor:
-    """A value that equals a limit keeps its whole gradient."""
+    """A value that equals a limit keeps its whole gradient. As in numpy, a limit of NaN gives NaN."""
     limits = [limit for limit in (min, max) if limit is not None]
     clipped, *limits = _broadcast_together("clip", of_one_dtype("clip", x, *limits))
     if min is not None:
-        clipped = where(clipped < limits[0], limits[0], clipped)
-    return clipped if max is None else where(clipped > limits[-1], limits[-1], clipped)
+        clipped = where(_or_nan(clipped < limits[0], limits[0]), limits[0], clipped)
+    return clipped if max is None else where(_or_nan(clipped > limits[-1], limits[-1]), limits[-1], clipped)
+
+
+def _or_nan(beyond: Tensor, limit: Tensor) -> Tensor:
+    return beyond | (limit != limit) if is_float(limit.dtype) else beyond
 
 
 def where(condition: TensorLike, a: TensorLike, b: TensorLike) -> Tensor:
@@ -197,17 +225,19 @@ def _comparison(name: str) -> Callable[[TensorLike, TensorLike], Tensor]:
         inputs = _broadcast_together(name, of_one_dtype(name, a, b))
         return record(Apply(name), inputs, inputs[0].shape, BOOL, None)
 
-    return compare
+    compare.__name__ = name
+    return tensor_method(compare)
 
 
 def _bitwise(name: str, least: str = "b") -> Callable[..., Tensor]:
     def combine(*values: TensorLike) -> Tensor:
-        result = _apply(name, values, None, least)
-        if result.dtype.kind == "f":
+        result = applied(name, values, None, least)
+        if is_float(result.dtype):
             raise PlanError(f"{name}: it takes booleans and integers, not {result.dtype}")
         return result
 
-    return combine
+    combine.__name__ = name
+    return tensor_method(combine)
 
 
 less, less_equal, equal = map(_comparison, ["less", "less_equal", "equal"])

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from functools import reduce
 from typing import Any
 
 from wholeprog.dsl.algebra import Sum
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.expressions import as_sum, simplest
+from wholeprog.dtypes import is_float
 from wholeprog.errors import PlanError
-from wholeprog.tensor.conversion import asarray, ones, operand, zeros
+from wholeprog.tensor.accumulation import accumulated
+from wholeprog.tensor.conversion import asarray, ones, operand
 from wholeprog.tensor.graph import Offset, inputs_first
 from wholeprog.tensor.names import current_name, recording_as
-from wholeprog.tensor.shapes import window
-from wholeprog.tensor.tape import Tensor, TensorLike, with_pullback
+from wholeprog.tensor.overlaps import Overlaps
+from wholeprog.tensor.tape import Part, Patch, Share, Tensor, TensorLike, with_pullback
 
 
 def grad(result: TensorLike, wrt: Any, seed: TensorLike = None) -> Any:
@@ -31,17 +33,15 @@ def grad(result: TensorLike, wrt: Any, seed: TensorLike = None) -> Any:
         return grad(result, [wrt], seed)[0]
     output, targets = operand("grad", result), [_target(each) for each in wrt]
     tape = inputs_first([output], lambda tensor: tensor._inputs)
-    reads: dict[str, list[Tensor]] = {}
-    for tensor in tape:
-        if tensor._view is not None:
-            reads.setdefault(tensor._view.buffer.name, []).append(tensor)
+    reads = Overlaps((tensor._view, tensor) for tensor in tape if tensor._view is not None)
     _require_recorded(targets, set(tape))
-    uses = [_uses(target, reads) for target in targets]
-    gradients = _propagated(tape, _seed(output, seed), {tensor for each in uses for tensor in each})
+    # A buffer may have been read many times, whole or in part.
+    uses = [[target] if target._view is None else list(reads.near(target._view)) for target in targets]
+    parts = _propagated(tape, _seed(output, seed), {tensor for each in uses for tensor in each})
 
     def total(target: Tensor, used_as: list[Tensor]) -> Tensor:
-        parts = [_aligned(gradients[each], each, target) for each in used_as if each in gradients]
-        found = reduce(Tensor.__add__, parts) if parts else zeros(target.shape, target.dtype)
+        with recording_as(_gradient_name(target)):
+            found = _of_target(target, {each: parts[each] for each in used_as if each in parts})
         # The plan keeps the buffers behind the result, even if this gradient reads none of them.
         return with_pullback(
             found, [found, stop_gradient(output), stop_gradient(target)], lambda g: [g, None, None]
@@ -61,7 +61,7 @@ def _target(value: Any) -> Tensor:
         raise PlanError(
             f"grad: it differentiates with respect to tensors, buffers and views, not {value!r:.60}"
         )
-    if value.dtype.kind != "f":
+    if not is_float(value.dtype):
         raise PlanError(f"grad: {value!r} is not differentiable; only floats are, and indices never")
     return operand("grad", value)
 
@@ -77,7 +77,7 @@ def _require_recorded(targets: list[Tensor], tape: set[Tensor]) -> None:
 
 
 def _seed(output: Tensor, seed: TensorLike) -> Tensor:
-    if output.dtype.kind != "f":
+    if not is_float(output.dtype):
         raise PlanError(f"grad: the result is {output.dtype}, and only floats are differentiable")
     if seed is None and output.size != 1:
         raise PlanError(
@@ -89,39 +89,58 @@ def _seed(output: Tensor, seed: TensorLike) -> Tensor:
     return given
 
 
-def _uses(target: Tensor, reads: Mapping[str, list[Tensor]]) -> list[Tensor]:
-    """The tensors that stand for the target. A buffer may have been read many times, whole or in part."""
-    if (view := target._view) is None:
-        return [target]
-    candidates = reads.get(view.buffer.name, [])
-    return [each for each in candidates if each._view is not None and view.may_overlap(each._view)]
-
-
-def _propagated(tape: list[Tensor], seed: Tensor, sources: set[Tensor]) -> dict[Tensor, Tensor]:
-    """The gradient of every tensor between the sources and the tape's last."""
+def _propagated(tape: list[Tensor], seed: Tensor, sources: set[Tensor]) -> dict[Tensor, list[Part]]:
+    """The parts of the gradient of every tensor between the sources and the tape's last."""
     affected = set(sources)
     for tensor in tape:
         if tensor._pullback and not affected.isdisjoint(tensor._inputs):
             affected.add(tensor)
-    gradients = {tape[-1]: seed}
+    parts: dict[Tensor, list[Part]] = defaultdict(list, {tape[-1]: [seed]})
     for tensor in reversed(tape):
-        if tensor not in gradients or not tensor._pullback or affected.isdisjoint(tensor._inputs):
+        if tensor not in parts or not tensor._pullback or affected.isdisjoint(tensor._inputs):
             continue
-        with recording_as(f"{name}/gradient" if (name := tensor._node.name) else current_name()):
-            for source, part in zip(tensor._inputs, tensor._pullback(gradients[tensor]), strict=True):
+        with recording_as(_gradient_name(tensor)):
+            gradient: Any = _by_result(parts[tensor])
+            if not gradient:
+                gradient = accumulated(parts[tensor], tensor.shape, tensor.dtype)
+                parts[tensor] = [gradient]
+            for source, part in zip(tensor._inputs, tensor._pullback(gradient), strict=True):
                 if part is not None and source in affected:
-                    gradients[source] = gradients[source] + part if source in gradients else part
-    return gradients
+                    parts[source].append(part)
+    return parts
 
 
-def _aligned(gradient: Tensor, use: Tensor, target: Tensor) -> Tensor:
-    """The gradient of one read of a buffer, moved to where its elements lie in the target."""
-    if use._view is None or target._view is None:
-        return gradient
-    distance = as_sum(target._view.offset - use._view.offset)
-    if use.dtype != target.dtype or distance.granule % use.dtype.itemsize:
-        raise PlanError(f"grad: {target._view!r} is also read as {use._view!r}, which is not differentiable")
-    return window(gradient.reshape(-1), [_in_elements(distance, use)], (target.size,)).reshape(target.shape)
+def _gradient_name(tensor: Tensor) -> str | None:
+    return f"{name}/gradient" if (name := tensor._node.name) else current_name()
+
+
+def _by_result(parts: list[Part]) -> dict[int, Tensor]:
+    """For a call with several results, the gradient of each that has one. For a tensor, nothing."""
+    return {part.position: part.values for part in parts if isinstance(part, Share)}
+
+
+def _of_target(target: Tensor, uses: Mapping[Tensor, list[Part]]) -> Tensor:
+    """The target's gradient, from those of the tensors that stand for it or for some of its elements."""
+    whole: list[Part] = []
+    runs: list[Part] = []
+    for use, parts in uses.items():
+        if use._view is None or target._view is None:
+            whole += parts
+            continue
+        distance = as_sum(use._view.offset - target._view.offset)
+        if use.dtype != target.dtype or distance.granule % use.dtype.itemsize:
+            raise PlanError(
+                f"grad: {target._view!r} is also read as {use._view!r}, which is not differentiable"
+            )
+        if use.shape == target.shape and not distance.granule:
+            whole += parts
+        else:
+            runs.append(
+                Patch(accumulated(parts, use.shape, use.dtype).reshape(-1), (_in_elements(distance, use),))
+            )
+    if runs:
+        whole.append(accumulated(runs, (target.size,), target.dtype).reshape(target.shape))
+    return accumulated(whole, target.shape, target.dtype)
 
 
 def _in_elements(distance: Sum, tensor: Tensor) -> Offset:

@@ -15,7 +15,7 @@ from wholeprog import kernels
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.expressions import Expression
 from wholeprog.dsl.schedule import Schedule
-from wholeprog.kernels.dtypes import DType
+from wholeprog.dtypes import DType
 from wholeprog.tensor.names import current_name
 
 Shape: TypeAlias = tuple[int, ...]
@@ -99,20 +99,69 @@ class Gather:
     width: int
 
 
+@dataclass(frozen=True)
+class Lines:
+    """An array seen as (outer, length, inner). Each line along the middle axis is reduced to one value."""
+
+    outer: int
+    length: int
+    inner: int
+
+    @property
+    def count(self) -> int:
+        return self.outer * self.inner
+
+    @property
+    def size(self) -> int:
+        return self.count * self.length
+
+    def spread_by(self, operation: Operation) -> bool:
+        """Whether the operation repeats a value for each line along that line, as a broadcast does."""
+        spread = Strided((self.outer, self.length, self.inner), (self.inner, 0, 1), 0)
+        return (
+            isinstance(operation, Strided)
+            and is_zero(operation.offset)
+            and operation.merged_axes == spread.merged_axes
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce:
+    """Each line of the operand, folded by a function of functions.cuh that starts from `identity`.
+
+    Attributes:
+        lanes: the threads that share a line. They depend on `lines` alone, and so does the order of a sum.
+    """
+
+    function: str
+    identity: np.generic
+    lines: Lines
+    lanes: int
+
+
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A schedule from the catalog or the user. `function` gets a view of each operand, then the result's.
+    """A schedule from the catalog or the user. `function` gets a view of each operand, then of each result.
 
     Attributes:
         held: so many leading operands lie end to end in the result's own memory. Nothing else reads them.
+        further: the size and dtype of each result after the first. A `Further` node stands for each.
     """
 
     function: Callable[..., Schedule]
     shapes: tuple[Shape, ...]
     held: int = 0
+    further: tuple[tuple[int, DType], ...] = ()
 
     def schedule(self, views: Sequence[View]) -> Schedule:
         return self.function(*(view.reshape(shape) for view, shape in zip(views, self.shapes, strict=True)))
+
+
+@dataclass(frozen=True, eq=False)
+class Further:
+    """One of the later results of the call that is its operand."""
+
+    position: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +188,9 @@ class Product:
         )
 
 
-Operation: TypeAlias = Read | Number | Iota | Apply | Strided | Window | Gather | Call | Product
+Operation: TypeAlias = (
+    Read | Number | Iota | Apply | Strided | Window | Gather | Reduce | Call | Further | Product
+)
 
 
 def number(value: Any, size: int, dtype: DType) -> Node:
@@ -149,6 +200,12 @@ def number(value: Any, size: int, dtype: DType) -> Node:
 def copy_of(node: Node) -> Node:
     """The same values, in a node that can be given any memory."""
     return Node(Apply("copy"), (node,), node.size, node.dtype, current_name() or node.name)
+
+
+def is_copy(node: Node) -> bool:
+    """Whether it is its operand's values in the same dtype, as `copy_of` makes them."""
+    converts = isinstance(node.operation, Apply) and node.operation.function == "copy"
+    return converts and node.operands[0].dtype == node.dtype
 
 
 def is_part(node: Node) -> bool:

@@ -16,9 +16,10 @@ from wholeprog.tensor.conversion import arange, of_one_dtype
 from wholeprog.tensor.elementwise import where
 from wholeprog.tensor.graph import Product
 from wholeprog.tensor.shapes import broadcast_to, common_shape, placement, restrided, transpose
-from wholeprog.tensor.tape import Tensor, TensorLike, record, with_pullback
+from wholeprog.tensor.tape import Tensor, TensorLike, record, tensor_method, with_pullback
 
 
+@tensor_method
 def matmul(a: TensorLike, b: TensorLike) -> Tensor:
     """`a @ b` as in numpy: vectors, matrices, and batches of matrices that broadcast."""
     left, right = (summable("matmul", each) for each in of_one_dtype("matmul", a, b))

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from wholeprog.dsl.expressions import Expression, as_sum, simplest
-from wholeprog.dsl.schedule import sequence
+from wholeprog.dsl.expressions import as_sum, simplest
 from wholeprog.errors import PlanError
 from wholeprog.kernels.families.transpose import strides_of
 from wholeprog.plan.declarations import checked_shape
-from wholeprog.tensor.conversion import of_one_dtype, operand
+from wholeprog.tensor.conversion import operand
 from wholeprog.tensor.graph import (
-    Call,
     Node,
     Number,
     Offset,
@@ -25,12 +22,20 @@ from wholeprog.tensor.graph import (
     Shape,
     Strided,
     Window,
-    copy_of,
     is_part,
     is_zero,
     number,
 )
-from wholeprog.tensor.tape import Axes, Pullback, Tensor, TensorLike, checked_size, record
+from wholeprog.tensor.tape import (
+    Axes,
+    Patch,
+    Pullback,
+    Tensor,
+    TensorLike,
+    checked_size,
+    record,
+    tensor_method,
+)
 from wholeprog.validation import checked_integer
 
 
@@ -71,9 +76,23 @@ def placement(x: Tensor) -> Placement:
     node, operation = x._node, x._node.operation
     if isinstance(operation, Strided) and is_part(node):
         return Placement(node.operands[0], strides_of(x.shape), operation.offset)
-    if isinstance(operation, Strided) and operation.shape == x.shape:
-        return Placement(node.operands[0], operation.strides, operation.offset)
+    if isinstance(operation, Strided) and (strides := _reshaped_strides(operation, x.shape)) is not None:
+        return Placement(node.operands[0], strides, operation.offset)
     return Placement(node, strides_of(x.shape))
+
+
+def _reshaped_strides(operation: Strided, shape: Shape) -> list[int] | None:
+    """The strides that see the same elements in another shape, unless an axis would straddle two."""
+    axes, strides = iter(operation.merged_axes), []
+    left = stride = 1
+    for length in reversed(shape):
+        if left == 1 and length > 1:
+            left, stride = next(axes)
+        if left % length:
+            return None
+        strides.append(stride)
+        left, stride = left // length, stride * length
+    return strides[::-1]
 
 
 def restrided(
@@ -96,6 +115,7 @@ def restrided(
     return Tensor(node, shape, [x], pullback)
 
 
+@tensor_method
 def reshape(x: TensorLike, shape: Any) -> Tensor:
     """The same elements in another shape. One dimension may be -1."""
     tensor = operand("reshape", x)
@@ -109,6 +129,7 @@ def reshape(x: TensorLike, shape: Any) -> Tensor:
     return Tensor(tensor._node, new_shape, [tensor], lambda gradient: [gradient.reshape(tensor.shape)])
 
 
+@tensor_method
 def transpose(x: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
     """By default the axes are reversed."""
     tensor = operand("transpose", x)
@@ -120,6 +141,7 @@ def transpose(x: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
     return restrided(tensor, shape, (strides[axis] for axis in order), lambda g: [transpose(g, back)])
 
 
+@tensor_method
 def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
     tensor = operand("swapaxes", x)
     one, other = (checked_axis("swapaxes", axis, tensor.shape) for axis in (axis1, axis2))
@@ -165,8 +187,8 @@ def window(x: Tensor, starts: Sequence[Offset], shape: Shape) -> Tensor:
     if shape == x.shape and all(map(is_zero, starts)):
         return x
 
-    def pullback(gradient: Tensor) -> list[Tensor]:
-        return [window(gradient, [-start for start in starts], x.shape)]
+    def pullback(gradient: Tensor) -> list[Patch]:
+        return [Patch(gradient, tuple(starts))]
 
     if all(map(_always_inside, starts, shape, x.shape)):
         strides = placement(x).strides
@@ -185,67 +207,25 @@ def _always_inside(start: Offset, count: int, length: int) -> bool:
     return low >= 0 and high <= length - count
 
 
-def pad(x: TensorLike, pad_width: Any, *, constant_values: TensorLike = 0) -> Tensor:
-    """As numpy pads with a constant. A negative width cuts instead."""
-    tensor = operand("pad", x)
-    try:
-        pairs = np.broadcast_to(np.asarray(pad_width, object), (tensor.ndim, 2)).tolist()
-    except (TypeError, ValueError):
-        raise PlanError(
-            f"pad: the widths {pad_width} are not (before, after) for each axis of the shape {tensor.shape}"
-        ) from None
-    widths = [[checked_integer(width, "pad: a width") for width in pair] for pair in pairs]
-    shape = tuple(length + sum(pair) for length, pair in zip(tensor.shape, widths, strict=True))
-    if min(shape, default=0) < 0:
-        raise PlanError(f"pad: the widths {pad_width} turn the shape {tensor.shape} into {shape}")
-    starts = [-before for before, _ in widths]
-    if type(constant_values) is int and constant_values == 0:
-        return window(tensor, starts, shape)
-
-    from wholeprog.tensor.elementwise import where  # which broadcasts with this module
-
-    tensor, filler = of_one_dtype("pad", tensor, constant_values)
-    if filler.shape:
-        raise PlanError(f"pad: constant_values has the shape {filler.shape}, and must be one number")
-    inside = window(broadcast_to(True, tensor.shape), starts, shape)
-    return where(inside, window(tensor, starts, shape), filler)
+def along(x: Tensor, axis: int, start: Offset, count: int) -> Tensor:
+    """A window on one axis."""
+    starts = [start if each == axis else 0 for each in range(x.ndim)]
+    return window(x, starts, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
 
 
-def concatenate(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
-    return _joined("concatenate", _pieces("concatenate", tensors), axis)
+def spaced(x: Tensor, axis: int, step: int) -> Tensor:
+    """With `step - 1` zeros between each element of the axis and the next."""
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if step == 1 or length <= 1:
+        return x
+    rows = along(x.reshape((*before, length, 1, *after)), axis + 1, 0, step)
+    return along(rows.reshape((*before, length * step, *after)), axis, 0, (length - 1) * step + 1)
 
 
-def stack(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
-    pieces = _pieces("stack", tensors)
-    for piece in pieces:
-        if piece.shape != pieces[0].shape:
-            raise PlanError(f"stack: the shapes {pieces[0].shape} and {piece.shape} differ")
-    stacked = _joined("stack", [piece.reshape((1, *piece.shape)) for piece in pieces], 0)
-    return moved(stacked, 0, checked_axis("stack", axis, stacked.shape))
-
-
-def _pieces(operation: str, tensors: Iterable[TensorLike]) -> list[Tensor]:
-    listed = list(tensors) if isinstance(tensors, Iterable) and not isinstance(tensors, Expression) else []
-    if not listed:
-        raise PlanError(f"{operation}: it takes a list of one tensor or more, not {tensors!r}")
-    return of_one_dtype(operation, *listed)
-
-
-def _joined(operation: str, pieces: list[Tensor], axis: int) -> Tensor:
-    """Each piece is computed straight into its own rows of the result, so the join launches nothing."""
-    first = pieces[0].shape
-    axis = checked_axis(operation, axis, first)
-    row = first[:axis] + first[axis + 1 :]
-    for piece in pieces:
-        if piece.ndim != len(first) or piece.shape[:axis] + piece.shape[axis + 1 :] != row:
-            raise PlanError(f"{operation}: the shapes {first} and {piece.shape} differ outside axis {axis}")
-    pieces = [moved(piece, axis, 0) for piece in pieces]
-    *starts, rows = accumulate(map(len, pieces), initial=0)
-    shape = (rows, *row)
-
-    def pullback(gradient: Tensor) -> list[Tensor]:
-        return [gradient[start : start + len(piece)] for start, piece in zip(starts, pieces, strict=True)]
-
-    join = Call(lambda *_: sequence([]), (*(piece.shape for piece in pieces), shape), held=len(pieces))
-    node = Node(join, tuple(copy_of(piece._node) for piece in pieces), checked_size(shape), pieces[0].dtype)
-    return moved(Tensor(node, shape, pieces, pullback), 0, axis)
+def stepped(x: Tensor, axis: int, start: int, count: int, step: int) -> Tensor:
+    """`count` elements of the axis, `step` apart. All of them lie inside it."""
+    strides = list(placement(x).strides)
+    shift, strides[axis] = start * strides[axis], strides[axis] * step
+    corner = tuple(start if each == axis else 0 for each in range(x.ndim))
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    return restrided(x, shape, strides, lambda gradient: [Patch(spaced(gradient, axis, step), corner)], shift)

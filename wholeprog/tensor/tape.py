@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from math import prod
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
-import wholeprog.tensor as package  # operators are defined in modules that import this one
 from wholeprog.dsl.buffers import View
+from wholeprog.dtypes import DType, is_float
 from wholeprog.errors import PlanError
-from wholeprog.kernels.dtypes import DType
 from wholeprog.kernels.operands import MAX_ELEMENTS
-from wholeprog.tensor.graph import Node, Operation, Shape, number
+from wholeprog.tensor.graph import Node, Offset, Operation, Shape, number
 
 # A tensor, a buffer or view, a number, an array, a `wp.Scalar`, a repeat's index or a table's entry.
 TensorLike: TypeAlias = Any
 Axes: TypeAlias = int | Sequence[int] | None
-# From the gradient of a result to those of its inputs. None is no gradient.
-Pullback: TypeAlias = Callable[["Tensor"], Sequence["Tensor | None"]]
+Part: TypeAlias = "Tensor | Patch | Scattered | Share"  # one term of a gradient
+# From the gradient of a result to a part of each input's. None is no gradient.
+Pullback: TypeAlias = Callable[[Any], Sequence["Part | None"]]
+
+_Function = TypeVar("_Function", bound=Callable[..., "Tensor"])
+_methods: dict[str, Callable[..., Tensor]] = {}
+
+
+def tensor_method(function: _Function) -> _Function:
+    """Marks a function that `Tensor` calls for a method or an operator. Its module imports this one."""
+    _methods[function.__name__] = function
+    return function
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, TensorLike], Tensor]:
     def method(self: Tensor, other: TensorLike) -> Tensor:
-        function: Callable[..., Tensor] = getattr(package.elementwise, name)
-        return function(other, self) if reflected else function(self, other)
+        return _methods[name](other, self) if reflected else _methods[name](self, other)
 
     return method
 
@@ -43,7 +52,7 @@ class Tensor:
         view: View | None = None,
     ) -> None:
         self._node, self._shape, self._inputs, self._view = node, shape, tuple(inputs), view
-        self._pullback = pullback if node.dtype.kind == "f" else None
+        self._pullback = pullback if is_float(node.dtype) else None
 
     @property
     def shape(self) -> Shape:
@@ -63,7 +72,7 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
-        return package.transpose(self)
+        return _methods["transpose"](self)
 
     def __repr__(self) -> str:
         return f"<tensor {self.dtype}{list(self.shape)}>"
@@ -77,7 +86,7 @@ class Tensor:
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, key: Any) -> Tensor:
-        return package.indexing.select(self, key)
+        return _methods["select"](self, key)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise PlanError(f"{self!r} never changes; use where or scatter_add, or assign to a view of a buffer")
@@ -90,58 +99,58 @@ class Tensor:
     __bool__ = __int__ = __float__ = __array__ = _has_no_value
 
     def astype(self, dtype: Any) -> Tensor:
-        return package.conversion.astype(self, dtype)
+        return _methods["astype"](self, dtype)
 
     def reshape(self, *shape: Any) -> Tensor:
-        return package.reshape(self, shape[0] if len(shape) == 1 else shape)
+        return _methods["reshape"](self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Tensor:
-        return package.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+        return _methods["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
 
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
-        return package.swapaxes(self, axis1, axis2)
+        return _methods["swapaxes"](self, axis1, axis2)
 
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return package.sum(self, axis, keepdims=keepdims)
+        return _methods["sum"](self, axis, keepdims=keepdims)
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return package.mean(self, axis, keepdims=keepdims)
+        return _methods["mean"](self, axis, keepdims=keepdims)
 
     def var(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
-        return package.var(self, axis, ddof=ddof, keepdims=keepdims)
+        return _methods["var"](self, axis, ddof=ddof, keepdims=keepdims)
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return package.max(self, axis, keepdims=keepdims)
+        return _methods["max"](self, axis, keepdims=keepdims)
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return package.min(self, axis, keepdims=keepdims)
+        return _methods["min"](self, axis, keepdims=keepdims)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        return package.argmax(self, axis, keepdims=keepdims)
+        return _methods["argmax"](self, axis, keepdims=keepdims)
 
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        return package.argmin(self, axis, keepdims=keepdims)
+        return _methods["argmin"](self, axis, keepdims=keepdims)
 
     def cumsum(self, axis: int | None = None) -> Tensor:
-        return package.cumsum(self, axis)
+        return _methods["cumsum"](self, axis)
 
     def __matmul__(self, other: TensorLike) -> Tensor:
-        return package.matmul(self, other)
+        return _methods["matmul"](self, other)
 
     def __rmatmul__(self, other: TensorLike) -> Tensor:
-        return package.matmul(other, self)
+        return _methods["matmul"](other, self)
 
     def __pos__(self) -> Tensor:
         return self
 
     def __neg__(self) -> Tensor:
-        return package.elementwise.negative(self)
+        return _methods["negative"](self)
 
     def __abs__(self) -> Tensor:
-        return package.abs(self)
+        return _methods["abs"](self)
 
     def __invert__(self) -> Tensor:
-        return package.elementwise.invert(self)
+        return _methods["invert"](self)
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
@@ -159,6 +168,30 @@ class Tensor:
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """A part of a gradient that is zero outside one box: `values`, with their corner at `starts`."""
+
+    values: Tensor
+    starts: tuple[Offset, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Scattered:
+    """A part of a gradient that adds `values` to the rows that `rows` names."""
+
+    values: Tensor
+    rows: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Share:
+    """The gradient of one of a call's several results."""
+
+    values: Tensor
+    position: int
 
 
 def record(

@@ -12,12 +12,13 @@ import numpy as np
 from wholeprog.dsl.buffers import View, scratch
 from wholeprog.dsl.expressions import Expression, table
 from wholeprog.dsl.schedule import Schedule, repeat, sequence
+from wholeprog.dtypes import is_float
 from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import wide
+from wholeprog.tensor.assigning.assignment import assign
 from wholeprog.tensor.conversion import asarray, operand, weak_kind
 from wholeprog.tensor.elementwise import sqrt
 from wholeprog.tensor.gradients import grad
-from wholeprog.tensor.lowering.assignment import assign
 from wholeprog.tensor.tape import Tensor, TensorLike
 
 Parameters: TypeAlias = Iterable[View | Tensor] | Mapping[Any, View | Tensor]
@@ -124,7 +125,7 @@ def _views(parameters: Parameters) -> list[View]:
     views = []
     for each in parameters.values() if isinstance(parameters, Mapping) else parameters:
         view = each._view if isinstance(each, Tensor) else each
-        if not isinstance(view, View) or view.dtype.kind != "f":
+        if not isinstance(view, View) or not is_float(view.dtype):
             raise PlanError(f"train: a parameter is a buffer or view of floats, not {each!r:.60}")
         views.append(view)
     if not views:
@@ -148,7 +149,7 @@ def train(
     views = _views(parameters)
     if not isinstance(optimizer, SGD | Adam):
         raise PlanError(f"train: the optimizer is SGD(...) or Adam(...), not {optimizer!r}")
-    if not isinstance(losses, View) or losses.ndim != 1 or losses.dtype.kind != "f":
+    if not isinstance(losses, View) or losses.ndim != 1 or not is_float(losses.dtype):
         raise PlanError(f"train: losses is a buffer with a float for each step, not {losses!r}")
     if not callable(loss):
         raise PlanError(

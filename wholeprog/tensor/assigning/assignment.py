@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule, declare, sequence
 from wholeprog.errors import PlanError
+from wholeprog.tensor.assigning.epilogues import with_epilogues
+from wholeprog.tensor.assigning.memory import Memory
+from wholeprog.tensor.assigning.steps import steps_of
 from wholeprog.tensor.conversion import of_one_dtype, operand, weak_kind, zeros
 from wholeprog.tensor.graph import Node, Read, copy_of, inputs_first, is_part, needed_nodes
-from wholeprog.tensor.lowering.epilogues import with_epilogues
-from wholeprog.tensor.lowering.memory import Memory
-from wholeprog.tensor.lowering.steps import steps_of
+from wholeprog.tensor.overlaps import Overlaps
 from wholeprog.tensor.shapes import broadcast
 from wholeprog.tensor.tape import Tensor, TensorLike
 
@@ -29,10 +29,10 @@ def assign(values: Mapping[Any, TensorLike]) -> Schedule:
     tensors = [_fitted(value, view) for view, value in zip(views, values.values(), strict=True)]
     tape = inputs_first(tensors, lambda tensor: tensor._inputs)
     recorded = [tensor._view for tensor in tape if tensor._view is not None]
-    return declare(*recorded, *views) + _lowered([tensor._node for tensor in tensors], views)
+    return declare(*recorded, *views) + _scheduled([tensor._node for tensor in tensors], views)
 
 
-def _lowered(results: list[Node], views: list[View]) -> Schedule:
+def _scheduled(results: list[Node], views: list[View]) -> Schedule:
     destinations: dict[Node, View] = {}
     for node, view in zip(with_epilogues(results), views, strict=True):
         has_an_address = isinstance(node.operation, Read) or is_part(node) or node in destinations
@@ -41,21 +41,22 @@ def _lowered(results: list[Node], views: list[View]) -> Schedule:
     schedules = [step.schedule(memory.view_of) for step in memory.steps]
     for node in memory.displaced:
         held = Node(Read(memory.view_of(node)), (), node.size, node.dtype, node.name)
-        schedules.append(_lowered([held], [destinations[node]]))
+        schedules.append(_scheduled([held], [destinations[node]]))
     return sequence(schedules)
 
 
 def _destinations(keys: list[Any]) -> list[View]:
-    views, by_buffer = [], defaultdict[str, list[View]](list)
+    views = []
     for key in keys:
         view = key._view if isinstance(key, Tensor) else key
         if not isinstance(view, View):
             raise PlanError(f"assign: a destination is a buffer or a view of one, not {key!r:.60}")
-        for other in by_buffer[view.buffer.name]:
-            if view.may_overlap(other):
-                raise PlanError(f"assign: the destinations {other!r} and {view!r} may overlap")
-        by_buffer[view.buffer.name].append(view)
         views.append(view)
+    filed = Overlaps((view, position) for position, view in enumerate(views))
+    for position, view in enumerate(views):
+        for other in filed.near(view):
+            if other < position:
+                raise PlanError(f"assign: the destinations {views[other]!r} and {view!r} may overlap")
     return views
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from wholeprog.kernels.dtypes import F16
+from wholeprog.dtypes import is_float
+from wholeprog.kernels.dtypes import wide
 from wholeprog.kernels.families.epilogue import ACTIVATIONS
-from wholeprog.tensor.graph import Apply, Node, Product, Read, Strided, needed_nodes
+from wholeprog.tensor.graph import Apply, Call, Node, Product, Read, Strided, is_copy, needed_nodes
 
 
 def with_epilogues(results: list[Node]) -> list[Node]:
@@ -26,11 +27,13 @@ def _folded(node: Node, place: int) -> Node | None:
     """The product that is this operand of `node`, with `node` as its epilogue; None if it cannot be."""
     source = node.operands[place]
     product = source.operation
+    if is_copy(node) and isinstance(product, Call | Product):
+        return source  # The call can write straight to where the copy was wanted.
     if not isinstance(node.operation, Apply) or not isinstance(product, Product) or product.activation:
         return None
-    if node.dtype == F16:
+    if node.dtype != wide(node.dtype):
         return None  # the epilogue would skip a rounding, and so results would depend on what was folded
-    if node.operation.function in ACTIVATIONS and node.dtype.kind == "f":
+    if node.operation.function in ACTIVATIONS and is_float(node.dtype):
         return replace(source, operation=replace(product, activation=node.operation.function))
     if node.operation.function == "add" and len(source.operands) == 2:
         bias = _one_for_each_column(node.operands[1 - place], product)

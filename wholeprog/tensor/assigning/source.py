@@ -8,72 +8,136 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Container, Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.module import Kernel, compile
 from wholeprog.dsl.schedule import Schedule
+from wholeprog.dtypes import cxx_name
 from wholeprog.encoding.targets import WARP_SIZE, round_up
-from wholeprog.kernels.dtypes import F16
+from wholeprog.kernels.dtypes import wide
 from wholeprog.kernels.families.transpose import strides_of
 from wholeprog.kernels.variants import THREADS, blocks, source_text
-from wholeprog.tensor.dtypes import C_TYPES
-from wholeprog.tensor.graph import Apply, Gather, Iota, Node, Number, Read, Strided, Window, is_zero
+from wholeprog.tensor.graph import Apply, Gather, Iota, Node, Number, Read, Reduce, Strided, Window, is_zero
 
 _OWN = "i"  # the position of a thread's own element
+_LINE = "line"  # and of its line, in a kernel that reduces
 _WORD = 1 << 32
 _NAMED_OPERATIONS = 4
 # With contraction, a product would be rounded or not according to what it was fused with.
 _OPTIONS = ("-fmad=false",)
 
 
+@dataclass
+class _Scope:
+    """The body of the kernel, or of one loop over a line: its statements, and the names that they define."""
+
+    statements: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)
+    values: dict[tuple[Node, str], str] = field(default_factory=dict)
+
+
 class FusedKernel:
-    """A kernel that computes `stored`, with a thread for each element. It loads all before it stores any.
+    """A kernel that computes `stored`. It loads an element before it stores that element.
+
+    It has a thread for each element; or, with a `reduction`, a team of threads for each line. A team walks
+    its line once for each reduction and once more to store, and computes the elements again each time.
 
     Attributes:
         loads: each node that it reads from memory, and whether every thread reads only its own element.
     """
 
-    def __init__(self, stored: Sequence[Node], in_memory: Container[Node]) -> None:
+    def __init__(self, stored: Sequence[Node], in_memory: Container[Node], reduction: Reduce | None) -> None:
         self.loads: dict[Node, bool] = {}
-        self._size = stored[0].size
+        self._lines = reduction.lines if reduction else None
+        self._lanes = reduction.lanes if reduction else 1
+        self._size = self._lines.size if self._lines else stored[0].size
         self._stored, self._in_memory = set(stored), in_memory
         self._parameters: dict[Hashable, str] = {}
         self._declarations: list[str] = []
         self._arguments: list[Any] = []  # a node stands for its address
-        self._lines: list[str] = []
-        self._variables: dict[str, str] = {}
-        self._values: dict[tuple[Node, str], str] = {}
+        self._names = map("v{}".format, count())
+        self._body = self._scope = _Scope()
         self._operations: dict[str, None] = {}
-        results = [self._value(node, _OWN) for node in stored]
-        for node, result in zip(stored, results, strict=True):
-            self._lines.append(
-                f"{self._parameter(f'{C_TYPES[node.dtype]}*', 'out', node, node)}[i] = {result};"
+        if self._lines:
+            self._store_by_lines(stored)
+        else:
+            self._statements(
+                "const unsigned i = blockIdx.x * blockDim.x + threadIdx.x;", "if (i >= size) return;"
             )
+            self._statements(*self._stores(stored, _OWN))
 
     @property
     def name(self) -> str:
         operations = [each for each in self._operations if each != "copy"] or [*self._operations] or ["fill"]
-        return "_".join(["fused", *(operations[-_NAMED_OPERATIONS:] if self.loads else ["fill"])])
+        named = operations[-_NAMED_OPERATIONS:] if self.loads else ["fill"]
+        return "_".join(["reduce" if self._lines else "fused", *named])
 
     @property
     def text(self) -> str:
         parameters = ", ".join(["unsigned size", *self._declarations])
-        body = [
-            "const unsigned i = blockIdx.x * blockDim.x + threadIdx.x;",
-            "if (i >= size) return;",
-            *self._lines,
-        ]
         heading = f"__global__ void __launch_bounds__({THREADS}) {self.name}({parameters}) {{"
-        return "\n    ".join([heading, *body]) + "\n}\n"
+        return "\n    ".join([heading, *self._body.statements]) + "\n}\n"
 
     def launch(self, view_of: Callable[[Node], View]) -> Schedule:
         arguments = (view_of(each) if isinstance(each, Node) else each for each in self._arguments)
-        threads = min(THREADS, round_up(self._size, WARP_SIZE))
+        teams = self._lines.count if self._lines else self._size
+        threads = min(THREADS, round_up(teams * self._lanes, WARP_SIZE))
         kernel = _compiled(self.text, self.name)
-        return kernel.launch(self._size, *arguments, grid=blocks(self._size, threads), block=threads)
+        return kernel.launch(teams, *arguments, grid=blocks(teams * self._lanes, threads), block=threads)
+
+    def _statements(self, *statements: str) -> None:
+        self._scope.statements += statements
+
+    def _stores(self, nodes: Sequence[Node], position: str) -> list[str]:
+        """Computes the nodes, and gives the statements that store them."""
+        results = [self._value(node, position) for node in nodes]
+        pointers = [self._parameter(f"{cxx_name(node.dtype)}*", "out", node, node) for node in nodes]
+        return [
+            f"{pointer}[{position}] = {result};" for pointer, result in zip(pointers, results, strict=True)
+        ]
+
+    def _store_by_lines(self, stored: Sequence[Node]) -> None:
+        self._statements(
+            f"const unsigned line = blockIdx.x * (blockDim.x / {self._lanes}) + threadIdx.x / {self._lanes};",
+            f"const unsigned lane = threadIdx.x % {self._lanes};",
+            "if (line >= size) return;",
+        )
+        last = self._stores([node for node in stored if node.size != self._size], _LINE)
+        if elements := [node for node in stored if node.size == self._size]:
+            self._loop(lambda: self._stores(elements, _OWN))
+        if last:
+            # Another lane may not yet have read the value that this one replaces.
+            self._statements(f"op::wait_for_team<{self._lanes}>();", "if (lane != 0) return;", *last)
+
+    def _loop(self, statements: Callable[[], list[str]]) -> None:
+        """A walk along the line. What its body needs once for the whole line comes to stand before it."""
+        assert self._lines
+        length = self._parameter("unsigned", "steps", self._lines.length, None)
+        first, step = f"line * {length}", "step"
+        if self._lines.inner > 1:
+            inner = self._parameter("Divisor", "inner", _divisor(self._lines.inner), None)
+            first, step = f"line + line / {inner} * ({length} - 1) * {inner}.value", f"step * {inner}.value"
+        start = self._variable("unsigned", first)
+        self._scope = loop = _Scope([f"const unsigned i = {start} + {step};"])
+        self._statements(*statements())
+        self._scope = self._body
+        heading = f"for (unsigned step = lane; step < {length}; step += {self._lanes}) {{"
+        self._statements(heading, *(f"    {each}" for each in loop.statements), "}")
+
+    def _reduced(self, node: Node, operation: Reduce) -> str:
+        c_type, total = cxx_name(node.dtype), next(self._names)
+        self._statements(
+            f"{c_type} {total} = {self._parameter(c_type, 'identity', operation.identity, node)};"
+        )
+        fold = f"fold::{operation.function}"
+        self._loop(lambda: [f"{total} = {fold}::apply({total}, {self._value(node.operands[0], _OWN)});"])
+        self._operations[operation.function] = None
+        return self._variable(c_type, f"group_reduce<{fold}, {self._lanes}>({total})")
 
     def _parameter(self, c_type: str, role: str, argument: Any, key: Hashable) -> str:
         if (role, key) not in self._parameters:
@@ -84,43 +148,55 @@ class FusedKernel:
 
     def _variable(self, c_type: str, expression: str) -> str:
         declaration = f"{c_type} = {expression}"
-        if declaration not in self._variables:
-            self._variables[declaration] = name = f"v{len(self._variables)}"
-            self._lines.append(f"const {c_type} {name} = {expression};")
-        return self._variables[declaration]
+        if declaration not in self._scope.variables:
+            self._scope.variables[declaration] = name = next(self._names)
+            self._statements(f"const {c_type} {name} = {expression};")
+        return self._scope.variables[declaration]
 
     def _value(self, node: Node, position: str) -> str:
         """The name of the node's element at a position."""
         if node.size == 1 < self._size:
-            position = "0"
-        if (node, position) not in self._values:
+            position = _LINE if self._lines and self._lines.count == 1 else "0"
+        outer = self._scope
+        self._scope = scope = self._body if position in (_LINE, "0") else outer
+        if (node, position) not in scope.values:
             fetched = node in self._in_memory and node not in self._stored
-            self._values[node, position] = (self._loaded if fetched else self._computed)(node, position)
-        return self._values[node, position]
+            scope.values[node, position] = (self._loaded if fetched else self._computed)(node, position)
+        self._scope = outer
+        return scope.values[node, position]
 
     def _loaded(self, node: Node, position: str) -> str:
-        self.loads[node] = self.loads.get(node, True) and position == _OWN
+        self.loads[node] = self.loads.get(node, True) and position in (_OWN, _LINE)
         key: Hashable = node
         if isinstance(node.operation, Read):
             view = node.operation.view
             key = (view.buffer, view.start, view.dtype, view.requirements)
-        pointer = self._parameter(f"const {C_TYPES[node.dtype]}*", "in", node, key)
-        return self._variable(C_TYPES[node.dtype], f"{pointer}[{position}]")
+        pointer = self._parameter(f"const {cxx_name(node.dtype)}*", "in", node, key)
+        return self._variable(cxx_name(node.dtype), f"{pointer}[{position}]")
 
     def _computed(self, node: Node, position: str) -> str:
-        c_type = C_TYPES[node.dtype]
+        c_type = cxx_name(node.dtype)
         match operation := node.operation:
             case Number():
                 return self._parameter(c_type, "number", operation.value, operation)
             case Iota():
                 return self._variable(c_type, position)
+            case Apply(function="bit_cast"):
+                return self._variable(
+                    c_type, f"op::bit_cast<{c_type}>({self._value(node.operands[0], position)})"
+                )
             case Apply():
                 values = [self._value(operand, position) for operand in node.operands]
-                wide = [
-                    f"float({v})" if o.dtype == F16 else v for v, o in zip(values, node.operands, strict=True)
+                widened = [
+                    value if each.dtype == wide(each.dtype) else f"float({value})"
+                    for value, each in zip(values, node.operands, strict=True)
                 ]
                 self._operations[operation.function] = None
-                return self._variable(c_type, f"op::{operation.function}({', '.join(wide)})")
+                return self._variable(c_type, f"op::{operation.function}({', '.join(widened)})")
+            case Reduce():
+                return self._reduced(node, operation)
+            case Strided() if position == _OWN and self._spreads_along_lines(node):
+                return self._value(node.operands[0], _LINE)
             case Strided():
                 return self._value(node.operands[0], self._strided(node, operation, position))
             case Window():
@@ -133,6 +209,10 @@ class FusedKernel:
         value = self._value(node.operands[0], self._variable("unsigned", f"{inside} ? {source} : 0"))
         self._operations["gather" if isinstance(operation, Gather) else "pad"] = None
         return self._variable(c_type, f"{inside} ? {value} : static_cast<{c_type}>(0)")
+
+    def _spreads_along_lines(self, node: Node) -> bool:
+        lines = self._lines
+        return bool(lines and lines.spread_by(node.operation) and node.operands[0].size == lines.count)
 
     def _coordinates(self, position: str, lengths: Sequence[int]) -> list[str]:
         """A position's coordinates along axes of these lengths, from the innermost out."""
@@ -199,5 +279,5 @@ def _prelude() -> str:
 
 @lru_cache(maxsize=4096)
 def _compiled(text: str, name: str) -> Kernel:
-    half = "#define WITH_HALF\n" if C_TYPES[F16] in text else ""
+    half = "#define WITH_HALF\n" if "__half" in text else ""
     return compile(half + _prelude() + text, options=_OPTIONS)[name]

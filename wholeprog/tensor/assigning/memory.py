@@ -9,8 +9,9 @@ from itertools import accumulate
 import numpy as np
 
 from wholeprog.dsl.buffers import View, scratch
-from wholeprog.tensor.graph import Call, Node, Offset, Read, Strided, is_part
-from wholeprog.tensor.lowering.steps import Step, in_order
+from wholeprog.tensor.assigning.steps import Step, in_order
+from wholeprog.tensor.graph import Call, Node, Offset, Read, Strided, inputs_first, is_part
+from wholeprog.tensor.overlaps import Overlaps
 
 
 class Memory:
@@ -21,7 +22,7 @@ class Memory:
     """
 
     def __init__(self, steps: list[Step], destinations: Mapping[Node, View]) -> None:
-        self._parents = dict(_parents(steps))
+        self._parents = _outermost(dict(_parents(steps)))
         self._homes = {node: view.reshape(view.size) for node, view in destinations.items()}
         hazards = list(self._hazards(steps))
         self.steps = in_order(steps, postponed={writer for _, writer, _ in hazards})
@@ -41,25 +42,24 @@ class Memory:
         return self._homes[node]
 
     def _owner(self, node: Node) -> Node:
-        while node in self._parents:
-            node = self._parents[node][0]
-        return node
+        return self._parents[node][0] if node in self._parents else node
 
     def _hazards(self, steps: list[Step]) -> Iterator[tuple[Node, Step, Step]]:
         """Each result, step that writes some of it, and step that reads what the destination held there."""
-        reads: dict[str, list[tuple[Step, View, bool]]] = defaultdict(list)
-        for step in steps:
-            for node, own_element in step.reads.items():
-                if isinstance(node.operation, Read):
-                    reads[node.operation.view.buffer.name].append((step, node.operation.view, own_element))
+        reads = Overlaps(
+            (node.operation.view, (step, node.operation.view, own_element))
+            for step in steps
+            for node, own_element in step.reads.items()
+            if isinstance(node.operation, Read)
+        )
         for writer in steps:
             for node in writer.writes:
                 if (result := self._owner(node)) not in self._homes:
                     continue
                 written = self.view_of(node)
-                for reader, read, own_element in reads[written.buffer.name]:
+                for reader, read, own_element in reads.near(written):
                     same_elements = read.same_as(written) and read.size == written.size
-                    if read.may_overlap(written) and not (reader is writer and own_element and same_elements):
+                    if not (reader is writer and own_element and same_elements):
                         yield result, writer, reader
 
     def _give_temporaries(self) -> None:
@@ -94,6 +94,15 @@ def _take(free: list[int], sizes: list[int], wanted: int) -> int:
     free.remove(slot)
     sizes[slot] = max(sizes[slot], wanted)
     return slot
+
+
+def _outermost(parents: dict[Node, tuple[Node, Offset]]) -> dict[Node, tuple[Node, Offset]]:
+    """The same, with each parent replaced by the outermost node that holds it."""
+    for node in inputs_first(parents, lambda each: parents[each][:1] if each in parents else ()):
+        if node in parents and parents[node][0] in parents:
+            parent, offset = parents[node]
+            parents[node] = parents[parent][0], parents[parent][1] + offset
+    return parents
 
 
 def _parents(steps: list[Step]) -> Iterator[tuple[Node, tuple[Node, Offset]]]:

@@ -113,4 +113,29 @@ template <class T> INLINE T right_shift(T a, T b) {
     return shifts_all_out(b) ? a >> (8 * sizeof(T) - 1) >> 1 : a >> b;
 }
 
+template <class To, class From> INLINE To bit_cast(From from) {
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+template <int LANES> INLINE void wait_for_team() {
+    if constexpr (LANES > WARP) __syncthreads();
+    else if constexpr (LANES > 1) __syncwarp();
+}
+
 }  // namespace op
+
+// The reductions, in the form that group_reduce takes.
+namespace fold {
+
+struct add {
+    template <class T> static INLINE T apply(T a, T b) { return op::add(a, b); }
+};
+struct multiply {
+    template <class T> static INLINE T apply(T a, T b) { return op::multiply(a, b); }
+};
+using maximum = Max;
+using minimum = Min;
+
+}  // namespace fold

@@ -7,7 +7,7 @@ import wholeprog as wp
 import wholeprog.tensor as wt
 from tests.support.tensor_cases import NUMPY
 from tests.support.tensors import buffer, evaluate, launches, normal, outputs_for, run
-from wholeprog.tensor.lowering import source
+from wholeprog.tensor.assigning import source
 
 
 def tensor(name, *shape):
@@ -141,7 +141,7 @@ def test_launches_carry_the_names_under_which_they_were_recorded():
     with wt.named("net"):
         with wt.named('"dense" */ <é>'):
             product = x @ w
-        loss = product.max()
+        loss = wt.softmax(product).max()
     image = wp.Plan(wt.assign(outputs_for([loss, wt.grad(loss, w), x.max()]))).realize("sm_86")
     *names, unnamed = (image.description.label_of(n).source for n in range(image.launch_count))
     assert list(dict.fromkeys(names)) == [
@@ -189,6 +189,9 @@ MOVES = [
     lambda m, a, b: a @ b,
     lambda m, a, b: a @ b + a[1],
     lambda m, a, b: b - a.sum(1, keepdims=True),
+    lambda m, a, b: b * a.max(0) + a.min(),
+    lambda m, a, b: a.sum(1) - (b * b).max(1, keepdims=True),
+    lambda m, a, b: m.concatenate([a[:, :2], b[:, 1:5]], 1),
     lambda m, a, b: m.cumsum(a.reshape(-1)[6:30].reshape(4, 6), 1)[np.array([0, 3, 1, 1, 2, 0])],
     lambda m, a, b: m.scatter_add(a, b[1] % 6, b),
     lambda m, a, b: m.broadcast_to(m.arange(6), (6, 6)),

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule, sequence
-from wholeprog.tensor.graph import Apply, Call, Node, Product, Read, is_part
-from wholeprog.tensor.lowering.fusion import Fusion
-from wholeprog.tensor.lowering.source import FusedKernel
+from wholeprog.tensor.assigning.fusion import Fusion
+from wholeprog.tensor.assigning.source import FusedKernel
+from wholeprog.tensor.graph import Call, Further, Node, Product, Read, is_copy, is_part
 from wholeprog.tensor.names import renamed
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """A fused kernel, or a call that writes one node.
+    """A fused kernel, or a call.
 
     Attributes:
         reads: each node that it reads from memory, and whether it may write that same memory as it goes.
@@ -28,37 +28,46 @@ class Step:
     kernel: FusedKernel | None = None
 
     def schedule(self, view_of: Callable[[Node], View]) -> Schedule:
-        if not self.writes[0].size or all(_is_in_place_already(node, view_of) for node in self.writes):
+        if all(not node.size or _is_in_place_already(node, view_of) for node in self.writes):
             return sequence([])
         return renamed(self._launches(view_of), self.writes[-1].name)
 
     def _launches(self, view_of: Callable[[Node], View]) -> Schedule:
         if self.kernel:
             return self.kernel.launch(view_of)
-        (node,) = self.writes
+        node = self.writes[0]
         assert isinstance(node.operation, Call | Product)
-        return node.operation.schedule([view_of(each) for each in (*node.operands, node)])
+        return node.operation.schedule([view_of(each) for each in (*node.operands, *self.writes)])
 
 
 def _is_in_place_already(node: Node, view_of: Callable[[Node], View]) -> bool:
     """Whether it copies a buffer onto itself, as a scatter-add into that buffer begins by doing."""
-    if not isinstance(node.operation, Apply) or node.operation.function != "copy":
-        return False
-    (source,) = node.operands
-    same_dtype = source.dtype == node.dtype
-    return isinstance(source.operation, Read) and same_dtype and source.operation.view.same_as(view_of(node))
+    source = node.operands[0].operation if is_copy(node) else None
+    return isinstance(source, Read) and source.view.same_as(view_of(node))
 
 
 def steps_of(nodes: list[Node], results: list[Node]) -> list[Step]:
     """The steps, by where their last node stands in `nodes`."""
     fusion, rank = Fusion(nodes, results), {node: position for position, node in enumerate(nodes)}
-    calls = (node for node in nodes if isinstance(node.operation, Call | Product))
-    steps = [Step([node], dict.fromkeys(node.operands, False)) for node in calls]
+    further = {
+        (node.operands[0], node.operation.position): node
+        for node in nodes
+        if isinstance(node.operation, Further)
+    }
+    steps = []
+    for node in nodes:
+        if isinstance(node.operation, Call | Product):
+            # A result that nothing reads needs memory all the same.
+            others = [
+                further.get((node, position)) or Node(Further(position), (node,), size, dtype, node.name)
+                for position, (size, dtype) in enumerate(getattr(node.operation, "further", ()))
+            ]
+            steps.append((rank[node], Step([node, *others], dict.fromkeys(node.operands, False))))
     for group in fusion.groups:
         stored = sorted(group.stored, key=rank.__getitem__)
-        kernel = FusedKernel(stored, fusion.in_memory)
-        steps.append(Step(stored, kernel.loads, kernel))
-    return sorted(steps, key=lambda step: rank[step.writes[-1]])
+        kernel = FusedKernel(stored, fusion.in_memory, group.reduction)
+        steps.append((rank[stored[-1]], Step(stored, kernel.loads, kernel)))
+    return [step for _, step in sorted(steps, key=lambda entry: entry[0])]
 
 
 def in_order(steps: list[Step], postponed: Container[Step]) -> list[Step]:
