@@ -60,6 +60,23 @@ CASES = {
     "exp_log_sqrt": Case(lambda m, a, b, c: m.exp(a) + m.log(b * b) + m.sqrt(m.abs(c)), [(37,)] * 3),
     "sin_cos": Case(lambda m, a, b: m.sin(a) + m.cos(b), [(37,)] * 2),
     "tanh_erf_sigmoid": Case(lambda m, a, b, c: m.tanh(a) + m.erf(b) + m.sigmoid(c), [(37,)] * 3),
+    "logarithms": Case(
+        lambda m, a, b: m.expm1(a) + m.exp2(b) + m.log1p(a * a) + m.log2(b * b) * m.log10(1 + a * a),
+        [(37,)] * 2,
+    ),
+    "angles": Case(
+        lambda m, a, b: m.tan(m.sin(a)) + m.arcsin(a / 4) * m.arccos(b / 4) + m.arctan(b) * m.arctan2(a, b),
+        [(37,)] * 2,
+    ),
+    "hyperbolic": Case(
+        lambda m, a, b: m.sinh(a) * m.cosh(b) + m.arcsinh(a) + m.arccosh(2 + b * b) + m.arctanh(a / 4),
+        [(37,)] * 2,
+    ),
+    "rarities": Case(
+        lambda m, a, b: m.erfc(a) + m.erfinv(b / 4) + m.hypot(a, b) * m.rsqrt(1 + a * a) + m.copysign(a, b),
+        [(37,)] * 2,
+    ),
+    "rounding": Case(lambda m, a, b: m.rint(3 * a) * b + m.trunc(3 * b) + m.fmod(4 * a, b), [(37,)] * 2),
     "floor_ceil": Case(lambda m, a, b: m.floor(3 * a) * b + m.ceil(3 * b), [(37,)] * 2),
     "minimum_maximum": Case(lambda m, a, b, c: m.minimum(a, b) + 3 * m.maximum(b, c), [(37,)] * 3),
     "clip": Case(lambda m, a, b: m.clip(a, b * 0.1 - 0.5, b * 0.1 + 0.5), [(37,)] * 2),
@@ -71,6 +88,7 @@ CASES = {
     "stop_gradient": Case(lambda m, a: m.floor(a) * m.stop_gradient(m.ceil(a)) + a, [(37,)]),
     "sum": Case(lambda m, a: m.sum(a), [(7, 45)]),
     "sum_axes": Case(lambda m, a: m.sum(a, (0, 2), keepdims=True), [(3, 5, 7)]),
+    "prod": Case(lambda m, a: m.prod(a, 0), [(3, 5)]),
     "mean": Case(lambda m, a: m.mean(a, 0), [(9, 5)]),
     "var": Case(lambda m, a: m.var(m.swapaxes(a, 0, -1), 1, ddof=1), [(9, 5)]),
     "max": Case(lambda m, a: m.max(a, -1), [(3, 45)]),
@@ -90,6 +108,7 @@ CASES = {
     "log_softmax": Case(lambda m, a: m.log_softmax(3 * a, 0), [(9, 5)]),
     "layer_norm": Case(lambda m, a, w, b: m.layer_norm(a, w, b), [(2, 3, 15), (15,), (15,)]),
     "layer_norm_plain": Case(lambda m, a: m.layer_norm(a, epsilon=0.5), [(15,)]),
+    "rms_norm": Case(lambda m, a, w: m.rms_norm(a, w, epsilon=0.1), [(2, 3, 15), (15,)]),
     "attention": Case(lambda m, *qkv: m.attention(*qkv, scale=0.7), [(3, 5), (7, 5), (7, 3)]),
     "attention_causal": Case(lambda m, *qkv: m.attention(*qkv, causal=True), [(2, 2, 7, 5)] * 3),
     "attention_cached": Case(
@@ -97,6 +116,11 @@ CASES = {
         [(3, 4, 5), (7, 2, 5), (7, 2, 3)],
     ),
     "cross_entropy": Case(lambda m, a, labels: m.cross_entropy(3 * a, labels), [(6, 5)], [ROWS]),
+    "cross_entropy_ignoring": Case(
+        lambda m, a, labels: m.cross_entropy(a, labels, ignore_index=4), [(6, 5)], [ROWS]
+    ),
+    "sort": Case(lambda m, a: m.sort(a, 0), [(9, 5)]),
+    "top_k": Case(lambda m, a: m.top_k(a, 3, 0)[0], [(9, 5)]),
     "reshape_transpose": Case(lambda m, a: m.transpose(a.T.reshape(3, -1, 2), (1, 2, 0)), [(6, 5)]),
     "broadcast_flip": Case(lambda m, a: m.flip(m.broadcast_to(a, (3, 7, 5)), (1, 2)), [(7, 1)]),
     "pad": Case(lambda m, a: m.pad(a, ((1, 2), (0, 3))), [(3, 5)]),
@@ -112,6 +136,10 @@ CASES = {
     "gather_rows": Case(lambda m, a, at: a[at.reshape(2, 3)], [(5, 7)], [ROWS]),
     "gather_pairs": Case(lambda m, a, i, j: a[i, :, j], [(5, 2, 3)], [ROWS, [2, 1, 2, 0, 0, 1]]),
     "take": Case(lambda m, a, at: m.take(a, at, 1), [(3, 5, 2)], [ROWS]),
+    "take_along_axis": Case(lambda m, a, at: m.take_along_axis(a, at.reshape(3, 2), 1), [(3, 5)], [ROWS]),
+    "put_along_axis": Case(
+        lambda m, a, b, at: m.put_along_axis(a, at.reshape(3, 2), b, 1), [(3, 5), (3, 2)], [ROWS]
+    ),
     "scatter_add_element": Case(lambda m, a, b, at: m.scatter_add(a, at, b), [(5,), ()], [3]),
     "scatter_add_row": Case(lambda m, a, b, at: m.scatter_add(a, at, b), [(5, 7), (7,)], [3]),
     "scatter_add_rows": Case(lambda m, a, b, at: m.scatter_add(a * a, at, b) * a, [(5, 7), (6, 7)], [ROWS]),
@@ -154,6 +182,16 @@ def _numpy_scatter_add(x, indices, values):
     return result
 
 
+def _numpy_put_along_axis(x, indices, values, axis):
+    result = x.copy()
+    np.put_along_axis(result, indices, values, axis)
+    return result
+
+
+def _numpy_cross_entropy(x, labels, ignore_index=None):
+    return -special.log_softmax(x, -1)[np.arange(len(x)), labels][labels != ignore_index].mean()
+
+
 def _numpy_layer_norm(x, weight=1, bias=0, epsilon=1e-5):
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon) * weight + bias
 
@@ -166,7 +204,15 @@ NUMPY = SimpleNamespace(
     **_names_of(np)
     | {
         "attention": _numpy_attention,
-        "cross_entropy": lambda x, labels: -special.log_softmax(x, -1)[np.arange(len(x)), labels].mean(),
+        "cross_entropy": _numpy_cross_entropy,
+        "erfc": special.erfc,
+        "erfinv": special.erfinv,
+        "put_along_axis": _numpy_put_along_axis,
+        "rms_norm": lambda x, weight, epsilon: (
+            x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * weight
+        ),
+        "rsqrt": lambda x: x**-0.5,
+        "top_k": lambda x, k, axis: [np.take(-np.sort(-x, axis), range(k), axis)],
         "erf": special.erf,
         "gelu": _numpy_gelu,
         "layer_norm": _numpy_layer_norm,
@@ -212,6 +258,12 @@ def pytorch():
             "max": torch.amax,
             "min": torch.amin,
             "pad": pad,
+            "put_along_axis": lambda x, indices, values, axis: x.scatter(axis, indices, values),
+            "rint": torch.round,
+            "rms_norm": lambda x, weight, epsilon: functional.rms_norm(x, x.shape[-1:], weight, epsilon),
+            "sort": lambda x, axis: x.sort(axis).values,
+            "take_along_axis": torch.take_along_dim,
+            "top_k": torch.topk,
             "scatter_add": lambda x, indices, values: x.index_put((indices,), values, accumulate=True),
             "silu": functional.silu,
             "softmax": lambda x, axis=-1: functional.softmax(x, axis),

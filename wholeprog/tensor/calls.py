@@ -9,7 +9,7 @@ from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.dtypes import DType
 from wholeprog.errors import PlanError
-from wholeprog.kernels.dtypes import F32, I32, NUMBERS, listing
+from wholeprog.kernels.dtypes import F32, I32, NUMBERS
 from wholeprog.plan.declarations import checked_shape
 from wholeprog.tensor.conversion import operand, zeros
 from wholeprog.tensor.dtypes import tensor_dtype
@@ -17,13 +17,9 @@ from wholeprog.tensor.graph import Call, Further, Node, Shape, number
 from wholeprog.tensor.tape import Pullback, Share, Tensor, TensorLike, checked_size, record
 
 
-def summable(operation: str, x: Tensor) -> Tensor:
-    """In a dtype that the catalog adds. Booleans and short integers become int32."""
-    if x.dtype in NUMBERS:
-        return x
-    if x.dtype.itemsize < I32.itemsize:
-        return x.astype(I32)
-    raise PlanError(f"{operation}: it takes {listing(NUMBERS)}, not {x.dtype}; convert it with astype")
+def summable(x: Tensor) -> Tensor:
+    """In a dtype that kernels add. Booleans and short integers become int32."""
+    return x if x.dtype in NUMBERS else x.astype(I32)
 
 
 def from_catalog(

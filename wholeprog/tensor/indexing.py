@@ -123,7 +123,7 @@ def scatter_add(x: TensorLike, indices: TensorLike, values: TensorLike, axis: in
         node = _updated(kernels.scatter_add, table, rows, addends)
         return Tensor(node, table.shape, [table, addends, rows], lambda g: [g, _gathered(g, rows), None])
 
-    base, addends = (summable("scatter_add", each) for each in of_one_dtype("scatter_add", x, values))
+    base, addends = (summable(each) for each in of_one_dtype("scatter_add", x, values))
     return _by_rows("scatter_add", added, base, indices, addends, axis)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import I64, wide
 from wholeprog.kernels.operands import Number
 from wholeprog.tensor.calls import from_catalog
-from wholeprog.tensor.conversion import arange, asarray, of_one_dtype, require_flags
+from wholeprog.tensor.conversion import arange, asarray, of_one_dtype, require_flags, weak_kind, widened
 from wholeprog.tensor.elementwise import exp, sqrt, where
 from wholeprog.tensor.indexing import checked_index
 from wholeprog.tensor.products import einsum
@@ -26,20 +27,24 @@ from wholeprog.validation import checked_integer
 
 
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:
+    """`exp(x) / sum(exp(x))` along the axis, without overflow."""
     rows, axis = _rows("softmax", x, axis)
 
     def pullback(gradient: Tensor) -> list[Tensor]:
-        return [result * (gradient - (gradient * result).sum(-1, keepdims=True))]
+        weights, gradient = widened(result), widened(gradient)
+        return [(weights * (gradient - (gradient * weights).sum(-1, keepdims=True))).astype(rows.dtype)]
 
     result: Tensor = from_catalog(kernels.softmax, [rows], rows.shape, pullback)
     return moved(result, -1, axis)
 
 
 def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
+    """`x - log(sum(exp(x)))` along the axis, without overflow."""
     rows, axis = _rows("log_softmax", x, axis)
 
     def pullback(gradient: Tensor) -> list[Tensor]:
-        return [gradient - exp(result) * gradient.sum(-1, keepdims=True)]
+        gradient = widened(gradient)
+        return [(gradient - exp(widened(result)) * gradient.sum(-1, keepdims=True)).astype(rows.dtype)]
 
     result: Tensor = from_catalog(kernels.log_softmax, [rows], rows.shape, pullback)
     return moved(result, -1, axis)
@@ -52,31 +57,43 @@ def _rows(operation: str, x: TensorLike, axis: int) -> tuple[Tensor, int]:
     return moved(values, axis, -1), axis
 
 
-def cross_entropy(logits: TensorLike, labels: TensorLike) -> Tensor:
+def cross_entropy(logits: TensorLike, labels: TensorLike, *, ignore_index: int | None = None) -> Tensor:
     """The mean of `-log_softmax(logits)[..., label]`. The classes are the last axis.
 
     A label that is out of range at run time adds nothing and gets no gradient, but still counts in the mean.
+    One that equals `ignore_index` does not count either, as in PyTorch.
     """
+    if ignore_index is not None:
+        ignore_index = checked_integer(ignore_index, "cross_entropy: ignore_index")
     scores, _ = _rows("cross_entropy", logits, -1)
     *leading, classes = scores.shape
-    wanted = checked_index(f"cross_entropy of the shape {scores.shape}", labels, classes)
-    if not isinstance(labels, Tensor | View | Expression) and np.any(np.asarray(labels) < 0):
-        # As an index it would be the last class, and in a buffer it would be no class.
-        raise PlanError(f"cross_entropy: the label {np.min(labels)} is negative; classes count from 0")
+    what = f"cross_entropy of the shape {scores.shape}"
+    if not isinstance(labels, Tensor | View | Expression):
+        weak_kind(what, labels)  # refuses what is no array
+        counted = np.asarray(labels)[np.asarray(labels) != ignore_index]
+        checked_index(what, counted, classes)
+        if np.any(counted < 0):
+            # As an index it would be the last class, and in a buffer it would be no class.
+            raise PlanError(f"cross_entropy: the label {np.min(counted)} is negative; classes count from 0")
+        labels = asarray(labels, I64)
+    wanted = checked_index(what, labels, classes)
     if wanted.shape != tuple(leading):
         raise PlanError(
             f"cross_entropy: logits of shape {scores.shape} need labels of shape {tuple(leading)}, "
             f"not {wanted.shape}"
         )
-    count, wanted = wanted.size, wanted.reshape(-1)
-    logs = log_softmax(scores).reshape(count, classes)
-    loss = (logs[arange(count), wanted].astype(wide(scores.dtype)) / -count).sum().astype(scores.dtype)
+    rows, wanted = wanted.size, wanted.reshape(-1).astype(I64)
+    count: TensorLike = rows
+    if ignore_index is not None:
+        count, wanted = (wanted != ignore_index).sum(), where(wanted == ignore_index, -1, wanted)
+    logs = log_softmax(scores).reshape(rows, classes)
+    loss = (widened(logs[arange(rows), wanted]).sum() / -count).astype(scores.dtype)
 
     def pullback(gradient: Tensor) -> list[Tensor | None]:
-        label = wanted.astype(I64 if wanted.dtype.kind == "u" else wanted.dtype)[:, None]
-        errors = where((label >= 0) & (label < classes), exp(logs) - (arange(classes) == label), 0)
-        share = gradient.astype(wide(scores.dtype)) / count
-        return [(errors * share).astype(scores.dtype).reshape(scores.shape), None]
+        label = wanted[:, None]
+        errors = (exp(widened(logs)) - (arange(classes) == label)) * (widened(gradient) / count)
+        errors = where((label >= 0) & (label < classes), errors, 0)
+        return [errors.astype(scores.dtype).reshape(scores.shape), None]
 
     return with_pullback(loss, [scores, wanted], pullback)
 
@@ -85,33 +102,42 @@ def layer_norm(
     x: TensorLike, weight: TensorLike = None, bias: TensorLike = None, *, epsilon: float = 1e-5
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + epsilon) * weight + bias`, along the last axis."""
-    given = {name: value for name, value in (("weight", weight), ("bias", bias)) if value is not None}
-    rows, *others = of_one_dtype("layer_norm", x, *given.values(), least="f")
+    return _normalized("layer_norm", x, {"weight": weight, "bias": bias}, epsilon)
+
+
+def rms_norm(x: TensorLike, weight: TensorLike = None, *, epsilon: float = 1e-5) -> Tensor:
+    """`x / sqrt(mean(x * x) + epsilon) * weight`, along the last axis."""
+    return _normalized("rms_norm", x, {"weight": weight}, epsilon)
+
+
+def _normalized(operation: str, x: TensorLike, given: dict[str, TensorLike], epsilon: float) -> Tensor:
+    """The catalog's norm of that name."""
+    given = {name: value for name, value in given.items() if value is not None}
+    rows, *others = of_one_dtype(operation, x, *given.values(), least="f")
     affine = dict(zip(given, others, strict=True))
-    checked_axis("layer_norm", -1, rows.shape)
-    _require_number("layer_norm: epsilon", epsilon)
+    checked_axis(operation, -1, rows.shape)
+    _require_number(f"{operation}: epsilon", epsilon)
     for name, each in affine.items():
         if each.shape != rows.shape[-1:]:
             raise PlanError(
-                f"layer_norm: the shape {rows.shape} needs a {name} of shape {rows.shape[-1:]}, "
+                f"{operation}: the shape {rows.shape} needs a {name} of shape {rows.shape[-1:]}, "
                 f"not {each.shape}"
             )
 
     def normalize(rows: View, *views: View) -> Schedule:
-        named: dict[str, Any] = dict(zip(affine, views, strict=False))
-        return kernels.layer_norm(rows, views[-1], epsilon=epsilon, **named)
+        function: Callable[..., Schedule] = getattr(kernels, operation)
+        return function(rows, views[-1], epsilon=epsilon, **dict(zip(affine, views, strict=False)))
+
+    def centred(values: Tensor) -> Tensor:
+        return values - values.mean(-1, keepdims=True) if operation == "layer_norm" else values
 
     def pullback(gradient: Tensor) -> list[Tensor]:
-        values, gradient = (each.astype(wide(rows.dtype)) for each in (rows, gradient))
-        centred = values - values.mean(-1, keepdims=True)
-        spread = sqrt((centred * centred).mean(-1, keepdims=True) + epsilon)
-        normal, scaled = centred / spread, gradient * affine["weight"] if "weight" in affine else gradient
-        through_statistics = scaled.mean(-1, keepdims=True) + normal * (scaled * normal).mean(
-            -1, keepdims=True
-        )
+        values, gradient = centred(widened(rows)), widened(gradient)
+        spread = sqrt((values * values).mean(-1, keepdims=True) + epsilon)
+        normal, scaled = values / spread, gradient * affine["weight"] if "weight" in affine else gradient
         terms = {"weight": gradient * normal, "bias": gradient}
         found = [
-            (scaled - through_statistics) / spread,
+            (centred(scaled) - normal * (scaled * normal).mean(-1, keepdims=True)) / spread,
             *(terms[name].sum(range(rows.ndim - 1)) for name in affine),
         ]
         return [each.astype(rows.dtype) for each in found]

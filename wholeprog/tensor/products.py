@@ -22,7 +22,7 @@ from wholeprog.tensor.tape import Tensor, TensorLike, record, tensor_method, wit
 @tensor_method
 def matmul(a: TensorLike, b: TensorLike) -> Tensor:
     """`a @ b` as in numpy: vectors, matrices, and batches of matrices that broadcast."""
-    left, right = (summable("matmul", each) for each in of_one_dtype("matmul", a, b))
+    left, right = (summable(each) for each in of_one_dtype("matmul", a, b))
     shapes = f"matmul: the shapes {left.shape} and {right.shape}"
     if not left.ndim or not right.ndim:
         raise PlanError(f"{shapes} must each have an axis")
@@ -94,7 +94,7 @@ def _among(indices: str, others: str) -> str:
 
 def einsum(subscripts: str, *operands: TensorLike) -> Tensor:
     """As numpy.einsum. More than two operands are contracted from left to right."""
-    tensors = [summable("einsum", each) for each in of_one_dtype("einsum", *operands)]
+    tensors = [summable(each) for each in of_one_dtype("einsum", *operands)]
     labels, result = parse_subscripts(subscripts, [tensor.shape for tensor in tensors])
     lengths = _lengths(subscripts, tensors, labels)
     first, *rest = (_term(tensor, indices, lengths) for tensor, indices in zip(tensors, labels, strict=True))

@@ -11,7 +11,7 @@ from wholeprog import kernels
 from wholeprog.dtypes import DType, integer_range, is_float
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.errors import PlanError
-from wholeprog.kernels.dtypes import BOOL, I32
+from wholeprog.kernels.dtypes import BOOL
 from wholeprog.kernels.variants import THREADS, blocks
 from wholeprog.tensor.calls import from_catalog, summable
 from wholeprog.tensor.conversion import arange, of_one_dtype, operand, widened
@@ -70,10 +70,6 @@ def _folded(function: str, x: Tensor, lines: Lines) -> Tensor:
     return record(Reduce(function, identity, lines, lanes), [x], (lines.count,), x.dtype, None)
 
 
-def _at_least_int32(x: Tensor) -> Tensor:
-    return x if is_float(x.dtype) or x.dtype.itemsize >= I32.itemsize else x.astype(I32)
-
-
 def _without(shape: Shape, axes: tuple[int, ...]) -> Shape:
     return tuple(length for axis, length in enumerate(shape) if axis not in axes)
 
@@ -81,7 +77,7 @@ def _without(shape: Shape, axes: tuple[int, ...]) -> Shape:
 @tensor_method
 def sum(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Booleans and integers under 32 bits are added as int32, and 16-bit floats as float32."""
-    terms = _at_least_int32(operand("sum", x))
+    terms = summable(operand("sum", x))
     axes = checked_axes("sum", axis, terms.shape)
     total = _reduced("add", terms, axes, lambda gradient: [broadcast_to(gradient, terms.shape)])
     return total if keepdims else total.reshape(_without(terms.shape, axes))
@@ -89,7 +85,7 @@ def sum(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 def prod(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The product of the elements. Its gradient is right where some are zero."""
-    factors = _at_least_int32(operand("prod", x))
+    factors = summable(operand("prod", x))
     axes = checked_axes("prod", axis, factors.shape)
 
     def pullback(gradient: Tensor) -> list[Tensor]:
@@ -146,7 +142,7 @@ def min(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 def _extreme(name: str, function: str, x: TensorLike, axis: Axes, keepdims: bool) -> Tensor:
     given = operand(name, x)
-    values, axes = _at_least_int32(given), checked_axes(name, axis, given.shape)
+    values, axes = summable(given), checked_axes(name, axis, given.shape)
     if not product(given.shape[each] for each in axes):
         raise PlanError(f"{name}: the shape {given.shape} has no elements along the axes {axes}")
 
@@ -185,7 +181,7 @@ def _position_of_extreme(name: str, function: str, x: TensorLike, axis: int | No
 @tensor_method
 def cumsum(x: TensorLike, axis: int | None = None) -> Tensor:
     """With no axis, the running sum of the flattened tensor."""
-    terms = summable("cumsum", operand("cumsum", x))
+    terms = summable(operand("cumsum", x))
     if axis is None:
         return cumsum(terms.reshape(-1), 0)
     along = checked_axis("cumsum", axis, terms.shape)

@@ -143,7 +143,8 @@ def train(
     Each run starts the optimizer afresh, from the parameters as they then are.
 
     Args:
-        loss: is called once, with the step's index. `data[step % batches]` is that step's batch.
+        loss: is called once, with the step's index. `data[step % batches]` is that step's batch. It
+            returns the loss; or the loss and a dict of what else each step assigns, such as running means.
         parameters: the buffers or views to change, in a list or as a dict's values.
     """
     views = _views(parameters)
@@ -158,7 +159,10 @@ def train(
     states = [[scratch(wide(view.dtype), view.shape, name) for name in optimizer._state] for view in views]
 
     def one_step(index: Expression) -> Schedule:
-        step, value = _Step(index, len(losses)), operand("train", loss(index))
+        step, returned = _Step(index, len(losses)), loss(index)
+        has_updates = isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], Mapping)
+        given, others = returned if has_updates else (returned, {})
+        value = operand("train", given)
         if value.size != 1:
             raise PlanError(f"train: the loss has the shape {value.shape}, and must be one number")
         updates = {losses[index]: value.reshape(()).astype(losses.dtype)}
@@ -166,7 +170,9 @@ def train(
             operands = (asarray(each, wide(view.dtype)) for each in (view, gradient, *state))
             for target, updated in zip([view, *state], optimizer._updated(step, *operands), strict=True):
                 updates[target] = updated.astype(target.dtype)
-        return assign(updates)
+        if twice := [key for key in others if isinstance(key, View) and key in updates]:
+            raise PlanError(f"train: the optimizer assigns {twice[0]!r}, and so does the loss")
+        return assign({**others, **updates})
 
     reset = sequence(assign({buffer: 0}) for state in states for buffer in state)
     return reset + repeat(len(losses), one_step)

@@ -1,6 +1,6 @@
-// What generated kernels are made of. The catalog's activation.cuh comes before this text.
+// What generated kernels are made of. The catalog's activation.cuh and generators.cuh come before this text.
 //
-// Each function has numpy's name and meaning. Halves arrive as floats, and the caller rounds the result.
+// Each function has its name and meaning from numpy or from C. Halves arrive as floats, and the caller rounds the result.
 
 // Divides by multiplying, as in Granlund and Montgomery's paper. Positions are below 2^31, so nothing carries.
 struct Divisor {
@@ -46,11 +46,26 @@ template <class T> INLINE T ceil(T x) {
     else return x;
 }
 
+template <class T> INLINE T rint(T x) {
+    if constexpr (IS_FLOAT<T>) return ::rint(x);
+    else return x;
+}
+
+template <class T> INLINE T trunc(T x) {
+    if constexpr (IS_FLOAT<T>) return ::trunc(x);
+    else return x;
+}
+
 // The least integer over -1 overflows, and C++ leaves that undefined.
 template <class T> INLINE bool is_minus_one(T x) { return T(-1) < T(1) && x == T(-1); }
 
 // Whether C++'s remainder has the wrong sign, because its quotient was rounded up.
 template <class T> INLINE bool rounded_up(T rest, T b) { return rest != 0 && (rest > 0) != (b > 0); }
+
+template <class T> INLINE T fmod(T a, T b) {
+    if constexpr (IS_FLOAT<T>) return ::fmod(a, b);
+    else return b == 0 || is_minus_one(b) ? 0 : a % b;
+}
 
 template <class T> INLINE T remainder(T a, T b) {
     if constexpr (IS_FLOAT<T>) {
@@ -82,6 +97,27 @@ template <class T> INLINE T sin(T x) { return ::sin(x); }
 template <class T> INLINE T cos(T x) { return ::cos(x); }
 template <class T> INLINE T tanh(T x) { return ::tanh(x); }
 template <class T> INLINE T erf(T x) { return ::erf(x); }
+template <class T> INLINE T rsqrt(T x) { return ::rsqrt(x); }
+template <class T> INLINE T expm1(T x) { return ::expm1(x); }
+template <class T> INLINE T exp2(T x) { return ::exp2(x); }
+template <class T> INLINE T log1p(T x) { return ::log1p(x); }
+template <class T> INLINE T log2(T x) { return ::log2(x); }
+template <class T> INLINE T log10(T x) { return ::log10(x); }
+template <class T> INLINE T tan(T x) { return ::tan(x); }
+template <class T> INLINE T asin(T x) { return ::asin(x); }
+template <class T> INLINE T acos(T x) { return ::acos(x); }
+template <class T> INLINE T atan(T x) { return ::atan(x); }
+template <class T> INLINE T sinh(T x) { return ::sinh(x); }
+template <class T> INLINE T cosh(T x) { return ::cosh(x); }
+template <class T> INLINE T asinh(T x) { return ::asinh(x); }
+template <class T> INLINE T acosh(T x) { return ::acosh(x); }
+template <class T> INLINE T atanh(T x) { return ::atanh(x); }
+template <class T> INLINE T erfc(T x) { return ::erfc(x); }
+template <class T> INLINE T erfinv(T x) { return ::erfinv(x); }
+template <class T> INLINE T lgamma(T x) { return ::lgamma(x); }
+template <class T> INLINE T atan2(T a, T b) { return ::atan2(a, b); }
+template <class T> INLINE T hypot(T a, T b) { return ::hypot(a, b); }
+template <class T> INLINE T copysign(T a, T b) { return ::copysign(a, b); }
 
 template <class T> INLINE T sigmoid(T x) { return 1 / (1 + ::exp(-x)); }
 template <class T> INLINE T relu(T x) { return maximum(x, T(0)); }
@@ -111,6 +147,12 @@ template <class T> INLINE T left_shift(T a, T b) {
 
 template <class T> INLINE T right_shift(T a, T b) {
     return shifts_all_out(b) ? a >> (8 * sizeof(T) - 1) >> 1 : a >> b;
+}
+
+INLINE u64 philox(u64 key, u64 position, u64 step) {
+    unsigned words[Philox::WORDS];
+    Philox::generate(words, key, position, step);
+    return u64(words[0]) << 32 | words[1];
 }
 
 template <class To, class From> INLINE To bit_cast(From from) {

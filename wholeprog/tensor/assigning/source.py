@@ -21,7 +21,7 @@ from wholeprog.dtypes import cxx_name
 from wholeprog.encoding.targets import WARP_SIZE, round_up
 from wholeprog.kernels.dtypes import wide
 from wholeprog.kernels.families.transpose import strides_of
-from wholeprog.kernels.variants import THREADS, blocks, source_text
+from wholeprog.kernels.variants import THREADS, blocks, prelude, source_text
 from wholeprog.tensor.graph import Apply, Gather, Iota, Node, Number, Read, Reduce, Strided, Window, is_zero
 
 _OWN = "i"  # the position of a thread's own element
@@ -272,12 +272,13 @@ def _divisor(value: int) -> bytes:
 
 
 @cache
-def _prelude() -> str:
+def _headers() -> str:
+    """The catalog's headers have no include guards once pasted, so what they share is taken only once."""
     functions = Path(__file__).with_name("functions.cuh").read_text(encoding="utf-8")
-    return f"{source_text('activation.cuh')}\n{functions}\n"
+    generators = source_text("generators.cuh").replace(source_text("common.cuh"), "")
+    return "\n".join([source_text("activation.cuh"), generators, functions, ""])
 
 
 @lru_cache(maxsize=4096)
 def _compiled(text: str, name: str) -> Kernel:
-    half = "#define WITH_HALF\n" if "__half" in text else ""
-    return compile(half + _prelude() + text, options=_OPTIONS)[name]
+    return compile(prelude(text) + _headers() + text, options=_OPTIONS)[name]
