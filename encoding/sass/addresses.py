@@ -22,7 +22,7 @@ from wholeprog.encoding.sass.operands import (
 )
 from wholeprog.encoding.sass.slots import DecoratedSlot, RegisterField, Slot, register_access
 from wholeprog.encoding.sass.syntax import parse_operand
-from wholeprog.errors import PlanError
+from wholeprog.errors import SassError
 
 _BANK = bits(54, 5)
 _BANKS = 18
@@ -64,10 +64,10 @@ class ConstantSlot(DecoratedSlot):
 
     def encode(self, operand: Constant) -> int:
         if not 0 <= operand.bank < _BANKS:
-            raise PlanError(f"there is no constant bank {operand.bank}; the last is {_BANKS - 1}")
+            raise SassError(f"there is no constant bank {operand.bank}; the last is {_BANKS - 1}")
         word = put_number(self.offset, operand.offset, bool(operand.index), self.scale, "the offset")
         if self.needs_index and not operand.index:
-            raise PlanError(f"{operand} needs an index register in this encoding")
+            raise SassError(f"{operand} needs an index register in this encoding")
         if self.index:
             word |= self.index.encode(_plain(operand.index or RZ), 1)
         return word | _BANK.put(operand.bank) | self.encode_decorations(operand)
@@ -155,17 +155,17 @@ class AddressSlot(Slot):
         word = put_number(self.offset, operand.offset, True, self.unit, "the offset")
         if self.wide:
             if operand.wide and operand.base == RZ and self.names_zero_on:
-                raise PlanError(f"in {operand}, RZ cannot be a 64-bit base")
+                raise SassError(f"in {operand}, RZ cannot be a 64-bit base")
             word |= operand.wide << self.wide
         elif operand.wide != (self.count == 2):
-            raise PlanError(f"the base of {operand} must have {32 * self.count} bits here")
+            raise SassError(f"the base of {operand} must have {32 * self.count} bits here")
         if self.base:
             word |= self.base.encode(_plain(operand.base), 1 + operand.wide)
         elif operand.base != RZ:
-            raise PlanError(f"{operand} cannot have a base register here")
+            raise SassError(f"{operand} cannot have a base register here")
         scales = _SCALES if self.stride else (1,)
         if operand.scale not in scales:
-            raise PlanError(f"the base of {operand} can be scaled only by {', '.join(map(str, scales))}")
+            raise SassError(f"the base of {operand} can be scaled only by {', '.join(map(str, scales))}")
         if self.stride:
             word |= self.stride.put(scales.index(operand.scale))
         if self.uniform and operand.uniform:
@@ -236,5 +236,5 @@ def _missing_descriptor(address: Address, otherwise: str) -> HiddenBitsError:
 
 def _plain(register: Register | UniformRegister) -> Register | UniformRegister:
     if register != type(register)(register.index):
-        raise PlanError(f"{register} cannot be decorated inside brackets")
+        raise SassError(f"{register} cannot be decorated inside brackets")
     return register

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import numbers
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
+
+import numpy as np
 
 from wholeprog.encoding.sass.bits import Modifiers
 from wholeprog.encoding.sass.control import CONTROL_MASK, DECODED_CONTROLS, ENCODED_CONTROLS, check_types
@@ -26,9 +28,9 @@ from wholeprog.encoding.sass.operands import (
 from wholeprog.encoding.sass.selection import select, variant_of
 from wholeprog.encoding.sass.slots import Operands, RegisterSlot, Slot
 from wholeprog.encoding.sass.syntax import kind_of
-from wholeprog.encoding.sass.table import Table, table_of
+from wholeprog.encoding.sass.table import OPERATION_MASK, InstructionTable, table_of
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, Target
-from wholeprog.errors import PlanError
+from wholeprog.errors import PlanError, SassError
 
 NO_LABELS: Mapping[str, int] = MappingProxyType({})
 
@@ -37,11 +39,11 @@ def words_of(code: bytes | bytearray | memoryview) -> list[int]:
     try:
         code = memoryview(code).tobytes()
     except TypeError:
-        raise PlanError(f"machine code must be bytes, not {type(code).__name__}") from None
+        raise SassError(f"machine code must be bytes, not {type(code).__name__}") from None
     if code.startswith(b"\x7fELF"):
-        raise PlanError("this is a whole cubin, not raw machine code; open it with wp.load")
+        raise SassError("this is a whole cubin, not raw machine code; open it with wp.load")
     if len(code) % INSTRUCTION_BYTES:
-        raise PlanError(f"{len(code)} bytes are not a whole number of {INSTRUCTION_BYTES}-byte instructions")
+        raise SassError(f"{len(code)} bytes are not a whole number of {INSTRUCTION_BYTES}-byte instructions")
     return [upper << 64 | lower for lower, upper in struct.iter_unpack("<QQ", code)]
 
 
@@ -52,7 +54,7 @@ def code_of(words: Iterable[int]) -> bytes:
 def decode(word: int, target: str | Target, offset: int = 0) -> Instruction:
     """The instruction in a 128-bit word that stands `offset` bytes into the code."""
     if not 0 <= word <= WORD_MASK:
-        raise PlanError(f"{word:#x} is not a 128-bit word")
+        raise SassError(f"{word:#x} is not a 128-bit word")
     return decode_word(word, table_of(target), offset)
 
 
@@ -61,7 +63,24 @@ def decode_all(code: bytes | bytearray | memoryview, target: str | Target) -> li
     return [decode_word(word, table, at * INSTRUCTION_BYTES) for at, word in enumerate(words_of(code))]
 
 
-def decode_word(word: int, table: Table, offset: int) -> Instruction:
+def decode_only(
+    code: bytes | bytearray | memoryview, target: str | Target, *opcodes: str
+) -> Iterator[tuple[int, Instruction]]:
+    """The instructions with these opcodes, each with its offset. The other words need not decode."""
+    table = table_of(target)
+    for offset, word in words_with(code, table.operations(*opcodes)):
+        if (instruction := decode_word(word, table, offset)).opcode in opcodes:
+            yield offset, instruction
+
+
+def words_with(code: bytes | bytearray | memoryview, operations: list[int]) -> Iterator[tuple[int, int]]:
+    """The words that have one of these values under `OPERATION_MASK`, each with its offset."""
+    found = np.isin(np.frombuffer(code, "<u2")[:: INSTRUCTION_BYTES // 2] & OPERATION_MASK, operations)
+    for offset in (np.flatnonzero(found) * INSTRUCTION_BYTES).tolist():
+        yield offset, int.from_bytes(code[offset : offset + INSTRUCTION_BYTES], "little")
+
+
+def decode_word(word: int, table: InstructionTable, offset: int) -> Instruction:
     try:
         variant = table.variant_of_word(word)
         variant.form.check_signs(word)
@@ -79,8 +98,8 @@ def decode_word(word: int, table: Table, offset: int) -> Instruction:
     return Instruction(variant.form.opcode, variant.modifiers, FrozenDict(operands), guard, control)
 
 
-def undecodable(word: int, table: Table, offset: int, reason: PlanError) -> PlanError:
-    return PlanError(f"cannot decode the {table.isa.name} word {word:#034x} at offset {offset:#x}: {reason}")
+def undecodable(word: int, table: InstructionTable, offset: int, reason: PlanError) -> SassError:
+    return SassError(f"cannot decode the {table.isa.name} word {word:#034x} at offset {offset:#x}: {reason}")
 
 
 def encode(
@@ -101,15 +120,15 @@ def encode_all(
         try:
             words.append(_encode(instruction, table, offset, labels))
         except PlanError as error:
-            raise PlanError(
+            raise SassError(
                 f"cannot encode the {instruction.opcode} at offset {offset:#x}: {error}"
             ) from None
     return code_of(words)
 
 
-def _encode(instruction: Instruction, table: Table, offset: int, labels: Mapping[str, int]) -> int:
+def _encode(instruction: Instruction, table: InstructionTable, offset: int, labels: Mapping[str, int]) -> int:
     if instruction.control is None:
-        raise PlanError(f"{instruction.opcode} has no control fields; schedule it first")
+        raise SassError(f"{instruction.opcode} has no control fields; schedule it first")
     variant = variant_of(instruction, table)
     word = _unplaced_word(instruction, variant)
     for role, operand in instruction.operands.items():
@@ -121,7 +140,7 @@ def _encode(instruction: Instruction, table: Table, offset: int, labels: Mapping
 def place_bits(slot: Slot, place: Label | CodeOffset, offset: int, labels: Mapping[str, int]) -> int:
     """The bits of an operand that names a place in the code, for an instruction at `offset`."""
     if isinstance(place, Label) and place.name not in labels:
-        raise PlanError(f"the label {place.name} is not defined")
+        raise SassError(f"the label {place.name} is not defined")
     destination = labels[place.name] if isinstance(place, Label) else place.offset
     if isinstance(slot, TargetSlot):
         return slot.encode(slot.resolve(destination, offset))
@@ -134,7 +153,7 @@ def _unplaced_word(instruction: Instruction, variant: Variant) -> int:
     for role, operand in complete(instruction.operands, variant).items():
         try:
             if isinstance(operand, (int, float, tuple)):
-                raise PlanError(f"{operand} must be an Immediate; only `build` converts numbers")
+                raise SassError(f"{operand} must be an Immediate; only `build` converts numbers")
             word |= variant.codecs[role].encoded[operand]
         except PlanError as error:
             raise _about(variant, role, error) from None
@@ -145,8 +164,8 @@ def _unplaced_word(instruction: Instruction, variant: Variant) -> int:
     return word
 
 
-def _about(variant: Variant, role: str, error: PlanError) -> PlanError:
-    return PlanError(f"operand {role} of {variant.mnemonic}: {error}")
+def _about(variant: Variant, role: str, error: PlanError) -> SassError:
+    return SassError(f"operand {role} of {variant.mnemonic}: {error}")
 
 
 def complete(operands: Operands, variant: Variant) -> Operands:
@@ -163,7 +182,7 @@ def guard_for(guard: object, variant: Variant) -> Predicate | UniformPredicate:
         return UPT if uniform else PT
     if not isinstance(guard, Predicate | UniformPredicate) or isinstance(guard, UniformPredicate) != uniform:
         wanted = "a uniform predicate" if uniform else "a predicate that is not uniform"
-        raise PlanError(f"{guard} cannot guard {variant.mnemonic}, which takes {wanted}")
+        raise SassError(f"{guard} cannot guard {variant.mnemonic}, which takes {wanted}")
     return guard
 
 

@@ -7,7 +7,7 @@ from functools import cache
 
 from wholeprog.encoding.sass.bits import Memo, bits
 from wholeprog.encoding.sass.instruction import MAX_STALL, SCOREBOARDS, Control
-from wholeprog.errors import PlanError
+from wholeprog.errors import SassError
 
 MAX_STALL_WITHOUT_YIELD = 11  # nvdisasm calls a longer stall, or none at all, illegal unless it yields
 
@@ -27,25 +27,25 @@ _TEXT = re.compile(r"\[B([0-][1-][2-][3-][4-][5-]):R([0-9-]):W([0-9-]):([Y-]):S(
 
 def check_types(control: object) -> None:
     if not isinstance(control, Control):
-        raise PlanError(f"control fields are a Control, such as Control(stall=2, write=0), not {control!r}")
+        raise SassError(f"control fields are a Control, such as Control(stall=2, write=0), not {control!r}")
     for name in ("stall", "wait", "read", "write"):
         value = getattr(control, name)
         if not isinstance(value, int) and not (value is None and name in ("read", "write")):
-            raise PlanError(f"a Control's {name} is a whole number, not {value!r}")
+            raise SassError(f"a Control's {name} is a whole number, not {value!r}")
 
 
 def _encode(control: Control) -> int:
     if not 0 <= control.stall <= MAX_STALL:
-        raise PlanError(f"a stall of {control.stall} is outside 0 to {MAX_STALL}")
+        raise SassError(f"a stall of {control.stall} is outside 0 to {MAX_STALL}")
     if not control.yields and not 1 <= control.stall <= MAX_STALL_WITHOUT_YIELD:
-        raise PlanError(
+        raise SassError(
             f"a stall of {control.stall} must yield; only 1 to {MAX_STALL_WITHOUT_YIELD} can go without"
         )
     for board in (control.read, control.write):
         if board is not None and not 0 <= board < SCOREBOARDS:
-            raise PlanError(f"there is no scoreboard {board}; the last is {SCOREBOARDS - 1}")
+            raise SassError(f"there is no scoreboard {board}; the last is {SCOREBOARDS - 1}")
     if not 0 <= control.wait < 1 << SCOREBOARDS:
-        raise PlanError(f"the wait mask {control.wait:#x} names more than the {SCOREBOARDS} scoreboards")
+        raise SassError(f"the wait mask {control.wait:#x} names more than the {SCOREBOARDS} scoreboards")
     return (
         _STALL.put(control.stall)
         | _KEEP_WARP.put(not control.yields)
@@ -72,14 +72,14 @@ class ControlRules:
     def _print(self, word: int) -> str:
         control = DECODED_CONTROLS[word & CONTROL_MASK]
         if control.write is not None and "W" not in self._scoreboards:
-            raise PlanError(f"{self._opcode} cannot set a write scoreboard")
+            raise SassError(f"{self._opcode} cannot set a write scoreboard")
         if control.read is not None and "R" not in self._scoreboards:
-            raise PlanError(f"{self._opcode} cannot set a read scoreboard")
+            raise SassError(f"{self._opcode} cannot set a read scoreboard")
         # Bits 122-124 are reuse hints in a word that does not yield, and a mark in one that does.
         if word & REUSE_MASK and control.yields and not self._has_mark:
-            raise PlanError("an instruction that yields cannot have .reuse")
+            raise SassError("an instruction that yields cannot have .reuse")
         if word & REUSE_MASK and self._has_mark and not (control.yields and control.stall):
-            raise PlanError(f"a marked {self._opcode} must yield, and stall for a cycle or more")
+            raise SassError(f"a marked {self._opcode} must yield, and stall for a cycle or more")
         return _PRINTED_CONTROLS[word & CONTROL_MASK]
 
 
@@ -98,7 +98,7 @@ def _decode(word: int) -> Control:
 def _parse(text: str) -> tuple[Control, int]:
     match = _TEXT.fullmatch(text)
     if not match:
-        raise PlanError(f"cannot read the control fields {text}; they look like [B0-2---:R1:W3:Y:S04]")
+        raise SassError(f"cannot read the control fields {text}; they look like [B0-2---:R1:W3:Y:S04]")
     waits, read, write, yields, stall = match.groups()
     control = Control(
         stall=int(stall),

@@ -15,7 +15,7 @@ from wholeprog.encoding.sass.instruction import Access, FrozenDict
 from wholeprog.encoding.sass.isa import Isa
 from wholeprog.encoding.sass.operands import PT, Operand
 from wholeprog.encoding.sass.slots import Operands, PredicateSlot, Slot
-from wholeprog.errors import PlanError
+from wholeprog.errors import SassError
 
 WORD_MASK = (1 << 128) - 1
 UNIFORM_BIT = 1 << 91  # set where a form reads a uniform register
@@ -108,7 +108,7 @@ class Form:
 
     def check_signs(self, word: int) -> None:
         if self.not_both and word & self.not_both == self.not_both:
-            raise PlanError(f"{self.opcode} cannot negate or invert both a and b")
+            raise SassError(f"{self.opcode} cannot negate or invert both a and b")
 
     def variant(self, modifiers: Modifiers) -> Variant | None:
         """None unless this form has these modifiers. One that is left out, or "", takes its default."""
@@ -159,7 +159,7 @@ class Codec:
         operand = self.slot.decode(word)
         # What could not be assembled is not disassembled either: a misaligned pair, say.
         if self.slot.encode(operand) != word:
-            raise PlanError(f"{operand} has another encoding")
+            raise SassError(f"{operand} has another encoding")
         return operand
 
     def _parse(self, token: str) -> tuple[Operand, int]:

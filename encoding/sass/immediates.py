@@ -13,13 +13,13 @@ from wholeprog.encoding.sass.operands import CodeOffset, Immediate, Label, Opera
 from wholeprog.encoding.sass.slots import Slot
 from wholeprog.encoding.sass.syntax import NUMBER, is_number, parse_integer, parse_operand
 from wholeprog.encoding.targets import INSTRUCTION_BYTES
-from wholeprog.errors import PlanError
+from wholeprog.errors import SassError
 
 _NAN = re.compile(r"[-+]?[QS]NAN(?:\((?P<bits>.*)\))?")
 _DECIMAL = re.compile(r"[-+]?(?:INF|(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)")
 
 
-class HiddenBitsError(PlanError):
+class HiddenBitsError(SassError):
     """Text in nvdisasm's own style that leaves out bits of the word."""
 
 
@@ -52,7 +52,7 @@ class IntegerSlot(Slot):
         if isinstance(operand, Label):
             return 0
         if not 0 <= operand.bits < 1 << 32 * self.count:
-            raise PlanError(f"{operand} is not {32 * self.count} unsigned bits")
+            raise SassError(f"{operand} is not {32 * self.count} unsigned bits")
         return put_number(self.field, self._value(operand), self.is_signed, self.scale, "the immediate")
 
     def text(self, operand: Immediate | Label, vendor: bool) -> str:
@@ -65,10 +65,10 @@ class IntegerSlot(Slot):
         if isinstance(value, Immediate | Label):
             return value
         if not isinstance(value, int):
-            raise PlanError(f"{value} is not an integer")
+            raise SassError(f"{value} is not an integer")
         size = 32 * self.count
         if not -(1 << size - 1) <= value < 1 << size:
-            raise PlanError(f"the immediate {value:#x} does not fit in {size} bits")
+            raise SassError(f"the immediate {value:#x} does not fit in {size} bits")
         return Immediate(value % (1 << size))
 
     def _value(self, operand: Immediate) -> int:
@@ -85,7 +85,7 @@ class ScoreboardSetSlot(IntegerSlot):
 
     def read(self, token: str) -> Operand:
         if not re.fullmatch(r"\{[0-5](,[0-5])*\}", token):
-            raise PlanError(f"{token} is not a set of scoreboards, such as {{2,0}}")
+            raise SassError(f"{token} is not a set of scoreboards, such as {{2,0}}")
         return Immediate(sum({1 << int(board) for board in token[1:-1].split(",")}))
 
 
@@ -134,21 +134,21 @@ class FloatFormat:
                 raise HiddenBitsError(f"the bits of the {token} are missing; write them out, as in {example}")
             pattern = self._pattern(match["bits"])
             if self.text(pattern, vendor=True).lstrip("+") != token.partition("(")[0].lstrip("+"):
-                raise PlanError(f"the bits in {token} are those of {self.text(pattern, vendor=True)}")
+                raise SassError(f"the bits in {token} are those of {self.text(pattern, vendor=True)}")
             return pattern
         if token.startswith(("0x", "0X")):
             return self._pattern(token)
         if not _DECIMAL.fullmatch(token):
-            raise PlanError(f"{token} is not a floating-point number")
+            raise SassError(f"{token} is not a floating-point number")
         value = float(token)
         if math.isinf(value) and not token.endswith("INF"):
-            raise PlanError(f"{token} is too large for {self.name}")
+            raise SassError(f"{token} is too large for {self.name}")
         return self.round(value)
 
     def round(self, value: float) -> int:
         """The bits of the nearest number, ties to even. Any NaN becomes the GPU's own."""
         if isinstance(value, int) and value.bit_length() > 1023:
-            raise PlanError(f"an integer of {value.bit_length()} bits is too large for {self.name}")
+            raise SassError(f"an integer of {value.bit_length()} bits is too large for {self.name}")
         if math.isnan(value):
             return (1 << self.size - 1) - 1
         sign = (math.copysign(1, value) < 0) << self.size - 1
@@ -157,16 +157,16 @@ class FloatFormat:
         steps = max(math.frexp(value)[1] - 1 - self.fraction_bits - self._least_exponent, 0)
         significand = math.ldexp(abs(value), -steps - self._least_exponent)
         if self.exact and not significand.is_integer():
-            raise PlanError(f"{value} needs more bits than {self.name} holds; load it from a constant bank")
+            raise SassError(f"{value} needs more bits than {self.name} holds; load it from a constant bank")
         magnitude = (steps << self.fraction_bits) + round(significand)
         if magnitude >= self._infinity:
-            raise PlanError(f"{value} is too large for {self.name}")
+            raise SassError(f"{value} is too large for {self.name}")
         return sign | magnitude
 
     def _pattern(self, token: str) -> int:
         pattern = parse_integer(token)
         if not 0 <= pattern < 1 << self.size:
-            raise PlanError(f"{token} is not the {self.size} bits of {self.name}")
+            raise SassError(f"{token} is not the {self.size} bits of {self.name}")
         return pattern
 
 
@@ -200,7 +200,7 @@ class FloatSlot(Slot):
     def encode(self, operand: Immediate) -> int:
         word = operand.bits >> self._dropped << 32
         if word & ~self.mask or operand.bits % (1 << self._dropped):
-            raise PlanError(f"the bits {operand} do not fit in {self.format.name}")
+            raise SassError(f"the bits {operand} do not fit in {self.format.name}")
         return word
 
     def text(self, operand: Immediate, vendor: bool) -> str:
@@ -211,7 +211,7 @@ class FloatSlot(Slot):
 
     def convert(self, value: Any) -> Operand:
         if isinstance(value, tuple):
-            raise PlanError(f"{value} is a pair, and here one number is wanted")
+            raise SassError(f"{value} is a pair, and here one number is wanted")
         return value if isinstance(value, Immediate) else Immediate(self.format.round(value) << self._dropped)
 
 
@@ -233,7 +233,7 @@ class FloatPairSlot(FloatSlot):
             return value
         halves = value if isinstance(value, tuple) else (value, value)
         if len(halves) != 2 or not all(isinstance(half, int | float) for half in halves):
-            raise PlanError(f"{value} is not a pair of numbers")
+            raise SassError(f"{value} is not a pair of numbers")
         return Immediate(self.format.round(halves[0]) << 16 | self.format.round(halves[1]))
 
 
@@ -287,13 +287,13 @@ class TargetSlot(Slot):
         if isinstance(value, Immediate | CodeOffset | Label):
             return value
         if not isinstance(value, int):
-            raise PlanError(f"{value} is not a place in the code")
+            raise SassError(f"{value} is not a place in the code")
         return self._distance(value) if self.prints_distance else CodeOffset(value)
 
     @staticmethod
     def _distance(distance: int) -> Immediate:
         if abs(distance) >= 1 << 63:
-            raise PlanError(f"the distance to the target, {distance:#x}, does not fit in 64 bits")
+            raise SassError(f"the distance to the target, {distance:#x}, does not fit in 64 bits")
         return Immediate(distance % (1 << 64))
 
 
@@ -301,7 +301,7 @@ def put_number(field: Bits, value: int, is_signed: bool, scale: int, what: str) 
     span = (1 << field.count) * scale
     least = -(span // 2) if is_signed and field.count else 0
     if not least <= value < least + span:
-        raise PlanError(f"{what}, {value:#x}, is outside {least:#x} to {least + span - scale:#x}")
+        raise SassError(f"{what}, {value:#x}, is outside {least:#x} to {least + span - scale:#x}")
     if value % scale:
-        raise PlanError(f"{what}, {value:#x}, is not a multiple of {scale}")
+        raise SassError(f"{what}, {value:#x}, is not a multiple of {scale}")
     return field.put(value // scale)

@@ -25,21 +25,32 @@ class Isa:
         uniform_bits: the width of a uniform register's field. URZ is that field's highest number.
         uniform_registers: how many there are, URZ apart.
         constant_operands: arithmetic may read `c[bank][offset]` directly.
+        counts_bytes: an mbarrier counts the bytes of copies as well as arrivals, and has another layout.
+        lowered_from: the instruction set whose code can be lowered to this one.
     """
 
     name: str
     uniform_bits: int
     uniform_registers: int
-    constant_operands: bool
+    constant_operands: bool = True
+    counts_bytes: bool = False
+    lowered_from: str | None = None
 
 
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("sm_86", uniform_bits=6, uniform_registers=63, constant_operands=True),
-        Isa("sm_89", uniform_bits=6, uniform_registers=63, constant_operands=True),
-        Isa("sm_90", uniform_bits=6, uniform_registers=63, constant_operands=True),
-        Isa("sm_121", uniform_bits=8, uniform_registers=80, constant_operands=False),
+        Isa("sm_86", uniform_bits=6, uniform_registers=63),
+        Isa("sm_89", uniform_bits=6, uniform_registers=63),
+        Isa("sm_90", uniform_bits=6, uniform_registers=63, counts_bytes=True),
+        Isa(
+            "sm_121",
+            uniform_bits=8,
+            uniform_registers=80,
+            constant_operands=False,
+            counts_bytes=True,
+            lowered_from="sm_86",
+        ),
     )
 }
 

@@ -21,9 +21,9 @@ from wholeprog.encoding.sass.pasted import (
     without_resource_usage,
 )
 from wholeprog.encoding.sass.syntax import LABEL_NAME
-from wholeprog.encoding.sass.table import Table, table_of
+from wholeprog.encoding.sass.table import InstructionTable, table_of
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, Target, find_target
-from wholeprog.errors import PlanError
+from wholeprog.errors import PlanError, SassError
 
 _ADDRESS_COMMENT = re.compile(r"\s*/\*([0-9a-fA-F]{4,16})\*/")
 _HALF_WORD = re.compile(r"/\*\s*0x([0-9a-fA-F]{16})\s*\*/")
@@ -69,8 +69,8 @@ class _Entry:
     address: _Address | None = None
     pasted_word: int | None = None
 
-    def fault(self, cause: object) -> PlanError:
-        return PlanError(f"line {self.line}, column {self.column}: {cause}")
+    def fault(self, cause: object) -> SassError:
+        return SassError(f"line {self.line}, column {self.column}: {cause}")
 
 
 def parse_instruction(text: str, target: str | Target) -> Instruction:
@@ -78,7 +78,7 @@ def parse_instruction(text: str, target: str | Target) -> Instruction:
     statements = parse_listing(text, target)
     instructions = [statement.item for statement in statements if isinstance(statement.item, Instruction)]
     if len(instructions) != 1:
-        raise PlanError(f"expected one instruction, and {text[:60]!r} has {len(instructions)}")
+        raise SassError(f"expected one instruction, and {text[:60]!r} has {len(instructions)}")
     return instructions[0]
 
 
@@ -175,9 +175,9 @@ def _placed_word(entry: _Entry, offset: int, labels: dict[str, int]) -> int:
     return word
 
 
-def _entries(listing: str, table: Table) -> Iterator[_Entry]:
+def _entries(listing: str, table: InstructionTable) -> Iterator[_Entry]:
     if not isinstance(listing, str):
-        raise PlanError(f"a listing must be text, not {type(listing).__name__}")
+        raise SassError(f"a listing must be text, not {type(listing).__name__}")
     listing = listing.removeprefix("\ufeff").replace("\N{NO-BREAK SPACE}", " ")
     lines = without_resource_usage(listing.replace("\r\n", "\n").replace("\r", "\n")).split("\n")
     parser = _parser(table)
@@ -201,7 +201,7 @@ def _entries(listing: str, table: Table) -> Iterator[_Entry]:
             parsed = parser.parse(text) if word is None else restore_hidden(text, word, address or 0, parser)
         except TextError as error:
             hint = "; or keep the hex comments of `nvdisasm -hex`" * isinstance(error.cause, HiddenBitsError)
-            raise PlanError(f"line {number}, column {column + error.position}: {error}{hint}") from None
+            raise SassError(f"line {number}, column {column + error.position}: {error}{hint}") from None
         yield _Entry(number, column, parsed, None if address is None else (function, address), word)
 
 
@@ -226,7 +226,7 @@ def _without_comments(lines: list[str]) -> Iterator[tuple[int, str, int | None]]
                     opened = number
         yield number, line, address
     if opened:
-        raise PlanError(f"line {opened}, column {lines[opened - 1].rfind('/*') + 1}: this comment never ends")
+        raise SassError(f"line {opened}, column {lines[opened - 1].rfind('/*') + 1}: this comment never ends")
 
 
 def _directive(line: str) -> Directive | None:

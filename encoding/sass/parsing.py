@@ -15,8 +15,8 @@ from wholeprog.encoding.sass.operands import Operand
 from wholeprog.encoding.sass.selection import select
 from wholeprog.encoding.sass.slots import Operands
 from wholeprog.encoding.sass.syntax import NUMBER, is_number, kind_of, parse_operand
-from wholeprog.encoding.sass.table import Table
-from wholeprog.errors import PlanError
+from wholeprog.encoding.sass.table import InstructionTable
+from wholeprog.errors import PlanError, SassError
 
 _INSTRUCTION = re.compile(
     r"\s*(?:@(?P<guard>\S*)\s+)?(?P<mnemonic>[A-Za-z_][\w.]*)(?P<operands>\s[^;]*|)(?:;\s*)?"
@@ -26,7 +26,7 @@ _SEPARATOR = re.compile(r",(?![^{},]*(?:,[^{},]*){0,5}\})|(?<=[\dZ])\s+(?=-?\d|[
 _NO_MODIFIERS: FrozenDict[str] = FrozenDict()
 
 
-class TextError(PlanError):
+class TextError(SassError):
     """What is wrong in an instruction, and how many characters into its text."""
 
     def __init__(self, cause: PlanError | str, position: int) -> None:
@@ -70,7 +70,7 @@ class Parsed(NamedTuple):
 class Parser:
     """Reads instructions for one ISA, and remembers how it read each shape of line."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: InstructionTable) -> None:
         self.table = table
         self._tokens: Memo[str, tuple[str, str]] = Memo(_classify)
         self._readings: Memo[tuple[str, ...], _Reading] = Memo(self._reading)
@@ -145,9 +145,9 @@ def _split(listed: str) -> list[str]:
 def _classify(piece: str) -> tuple[str, str]:
     """An operand's text without its spaces, and its kind."""
     if re.search(r"@(lo|hi|srel|fdesc)\b|\[\s*`", piece):
-        raise PlanError(f"the bits of {piece.strip()} are missing: a linker fills them in")
+        raise SassError(f"the bits of {piece.strip()} are missing: a linker fills them in")
     if re.search(r"\w\s+\w", piece):
-        raise PlanError(f"a comma is missing in {piece.strip()!r}")
+        raise SassError(f"a comma is missing in {piece.strip()!r}")
     token = "".join(piece.split())
     return token, NUMBER if is_number(token) else kind_of(parse_operand(token))
 

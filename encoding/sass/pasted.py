@@ -11,7 +11,7 @@ from wholeprog.encoding.sass.operands import Address
 from wholeprog.encoding.sass.parsing import Parsed, Parser, TextError
 from wholeprog.encoding.sass.printing import format_instruction
 from wholeprog.encoding.targets import TARGETS, Target
-from wholeprog.errors import PlanError
+from wholeprog.errors import PlanError, SassError
 
 # A named group becomes the directive of that name.
 CUOBJDUMP_LINE = re.compile(
@@ -42,13 +42,13 @@ class CodeSections:
         elif name == ".target":
             self._check_target(text)
         elif self.in_code and name not in _BOOKKEEPING:
-            raise PlanError(f"{name} has no meaning in raw code; a .sass module is opened with wp.load")
+            raise SassError(f"{name} has no meaning in raw code; a .sass module is opened with wp.load")
 
     def _check_target(self, text: str) -> None:
         number = re.fullmatch(r"sm_([0-9]{2,3})[af]?", text)
         family = [target for target in TARGETS.values() if target.isa == self._target.isa]
         if not number or not any(int(number[1]) in target.runs for target in family):
-            raise PlanError(f"this listing is for {text}, not {self._target}")
+            raise SassError(f"this listing is for {text}, not {self._target}")
 
 
 def without_resource_usage(listing: str) -> str:

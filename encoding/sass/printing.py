@@ -11,7 +11,7 @@ from wholeprog.encoding.sass.instruction import Instruction
 from wholeprog.encoding.sass.operands import CodeOffset, Label
 from wholeprog.encoding.sass.selection import variant_of
 from wholeprog.encoding.sass.slots import Operands
-from wholeprog.encoding.sass.table import Table, table_of
+from wholeprog.encoding.sass.table import InstructionTable, table_of
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, Target
 from wholeprog.errors import PlanError
 
@@ -33,7 +33,9 @@ def format_instruction(
     return " ".join(filter(None, (control, guard, body, ";")))
 
 
-def _guard_and_body(instruction: Instruction, table: Table, vendor: bool, offset: int) -> tuple[str, str]:
+def _guard_and_body(
+    instruction: Instruction, table: InstructionTable, vendor: bool, offset: int
+) -> tuple[str, str]:
     variant = variant_of(instruction, table)
     operands = complete(instruction.operands, variant)
     texts = []
@@ -102,7 +104,7 @@ def disassemble(code: bytes | bytearray | memoryview, target: str | Target) -> s
     return "".join(lines)
 
 
-def _word_text(word: int, table: Table) -> tuple[Variant, str]:
+def _word_text(word: int, table: InstructionTable) -> tuple[Variant, str]:
     """What `_guard_and_body` would give, straight from the memos and without an Instruction."""
     variant = table.variant_of_word(word)
     variant.form.check_signs(word)

@@ -19,7 +19,7 @@ _REUSE_BITS = {1: 122, 2: 123, 3: 124}
 
 
 @dataclass(frozen=True)
-class Place:
+class SourcePlace:
     """Where an arithmetic source lies, with the bits that decorate it there."""
 
     start: int
@@ -28,9 +28,9 @@ class Place:
     swizzle: Bits
 
 
-FIRST_PLACE = Place(24, negate=72, absolute=73, swizzle=bits(74, 2))
-WIDE_PLACE = Place(32, negate=63, absolute=62, swizzle=bits(60, 2))
-LAST_PLACE = Place(64, negate=75, absolute=74, swizzle=Bits())
+FIRST_PLACE = SourcePlace(24, negate=72, absolute=73, swizzle=bits(74, 2))
+WIDE_PLACE = SourcePlace(32, negate=63, absolute=62, swizzle=bits(60, 2))
+LAST_PLACE = SourcePlace(64, negate=75, absolute=74, swizzle=Bits())
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class AluSource:
     swizzle_field: Bits | None = None
     swizzle_top: Bits = Bits()  # noqa: RUF009 (it is frozen)
     swizzle_inside: bool = False
-    last_place: Place = LAST_PLACE
+    last_place: SourcePlace = LAST_PLACE
     reuse_on: tuple[str, ...] = EVERY_ISA
 
     def but(self, **changes: Any) -> AluSource:
@@ -87,7 +87,7 @@ class AluSource:
 
 
 @dataclass(frozen=True)
-class Row:
+class OpcodeRow:
     """See `row`."""
 
     opcode: str
@@ -104,7 +104,7 @@ class Row:
     uniform: bool
     is_twin: bool = False
 
-    def twin(self, code: int, isas: tuple[str, ...] = EVERY_ISA, opcode: str | None = None) -> Row:
+    def twin(self, code: int, isas: tuple[str, ...] = EVERY_ISA, opcode: str | None = None) -> OpcodeRow:
         """The same operation on the uniform datapath, where every register and predicate is uniform."""
         return replace(
             self,
@@ -169,7 +169,7 @@ def row(
     scoreboards: str = "RW",
     uniform: bool = False,
     **operands: Slot | AluSource,
-) -> Row:
+) -> OpcodeRow:
     """One line of the table. Every bit that it does not mention must be zero.
 
     Args:
@@ -184,7 +184,7 @@ def row(
         uniform: it runs on the uniform datapath, so its guard is a uniform predicate.
         operands: by role, in the order of the text.
     """
-    return Row(
+    return OpcodeRow(
         opcode,
         code,
         tuple(modifiers),
@@ -200,5 +200,5 @@ def row(
     )
 
 
-def with_twin(plain: Row, code: int, isas: tuple[str, ...] = EVERY_ISA) -> tuple[Row, Row]:
+def with_twin(plain: OpcodeRow, code: int, isas: tuple[str, ...] = EVERY_ISA) -> tuple[OpcodeRow, OpcodeRow]:
     return plain, plain.twin(code, isas)

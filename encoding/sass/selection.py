@@ -11,8 +11,8 @@ from wholeprog.encoding.sass.form import Form, Variant
 from wholeprog.encoding.sass.instruction import FrozenDict, Instruction
 from wholeprog.encoding.sass.slots import Slot
 from wholeprog.encoding.sass.syntax import kind_of
-from wholeprog.encoding.sass.table import Table
-from wholeprog.errors import PlanError
+from wholeprog.encoding.sass.table import InstructionTable
+from wholeprog.errors import SassError
 
 Named: TypeAlias = tuple[tuple[str, str], ...]  # (role, kind)
 
@@ -20,14 +20,14 @@ _SELECTIONS_KEPT = 1 << 13
 _FORMS_SHOWN = 8
 
 
-def variant_of(instruction: Instruction, table: Table) -> Variant:
+def variant_of(instruction: Instruction, table: InstructionTable) -> Variant:
     named = tuple([(role, kind_of(operand)) for role, operand in instruction.operands.items()])
     return select(table, instruction.opcode, instruction.modifiers, (), named)[0]
 
 
 @lru_cache(_SELECTIONS_KEPT)
 def select(
-    table: Table,
+    table: InstructionTable,
     mnemonic: str,
     modifiers: FrozenDict[str],
     listed: tuple[str, ...],
@@ -50,10 +50,10 @@ def select(
     shown = "".join(f"\n    {form}" for form in known[:_FORMS_SHOWN]) + "\n    ..." * (
         len(known) > _FORMS_SHOWN
     )
-    raise PlanError(f"no form of {variants[0].mnemonic} on {table.isa.name} takes {given}; it has{shown}")
+    raise SassError(f"no form of {variants[0].mnemonic} on {table.isa.name} takes {given}; it has{shown}")
 
 
-def _variants(table: Table, mnemonic: str, modifiers: Modifiers) -> Iterator[Variant]:
+def _variants(table: InstructionTable, mnemonic: str, modifiers: Modifiers) -> Iterator[Variant]:
     opcode, *suffixes = mnemonic.split(".")
     forms = table.by_name[opcode]
     found = False
@@ -66,7 +66,7 @@ def _variants(table: Table, mnemonic: str, modifiers: Modifiers) -> Iterator[Var
     if not found:
         given = mnemonic + "".join(f" {name}={value}" for name, value in modifiers.items() if value)
         fault = f"{table.isa.name} has no {given}" if given != opcode else f"{opcode} needs a suffix"
-        raise PlanError(f"{fault}; in order, its suffixes are {_suffixes(forms)}")
+        raise SassError(f"{fault}; in order, its suffixes are {_suffixes(forms)}")
 
 
 def _spell(choices: Sequence[Choice], suffixes: list[str]) -> Iterator[dict[str, str]]:

@@ -24,7 +24,7 @@ from wholeprog.encoding.sass.operands import (
     UniformRegister,
 )
 from wholeprog.encoding.sass.syntax import kind_of, parse_operand
-from wholeprog.errors import PlanError
+from wholeprog.errors import SassError
 
 Width: TypeAlias = int | Callable[[Modifiers], int]
 Operands: TypeAlias = Mapping[str, Operand]
@@ -116,7 +116,7 @@ class DecoratedSlot(Slot):
         if self.swizzle:
             code = self.swizzle.field.get(word)
             if code not in self.swizzle.values:
-                raise PlanError(f"{code} is no known swizzle")
+                raise SassError(f"{code} is no known swizzle")
             swizzle = self.swizzle.values[code]
         return {
             "negate": _is_set(word, self.negate),
@@ -134,7 +134,7 @@ class DecoratedSlot(Slot):
         codes = self.swizzle.codes if self.swizzle else {"": 0}
         if operand.swizzle not in codes:
             choices = ", ".join(f".{name}" if name else "no suffix" for name in codes)
-            raise PlanError(f"{operand} has the wrong suffix; here it takes {choices}")
+            raise SassError(f"{operand} has the wrong suffix; here it takes {choices}")
         return word | (self.swizzle.field.put(codes[operand.swizzle]) if self.swizzle else 0)
 
 
@@ -165,14 +165,14 @@ class RegisterField:
         index, file = register.index, "UR" if self.uniform else "R"
         if index == ZERO_REGISTER:
             if self.nonzero:
-                raise PlanError(f"{file}Z cannot stand here")
+                raise SassError(f"{file}Z cannot stand here")
             return self.mask
         if not 0 <= index <= self.registers - count:
             span = f"{file}{index}" if count == 1 else f"{file}{index} to {file}{index + count - 1}"
-            raise PlanError(f"{span} is out of range; the last register is {file}{self.registers - 1}")
+            raise SassError(f"{span} is out of range; the last register is {file}{self.registers - 1}")
         alignment = min(count, 4)
         if index % alignment:
-            raise PlanError(
+            raise SassError(
                 f"{file}{index} is misaligned: {count} registers must start at a multiple of {alignment}"
             )
         return index << self.start
@@ -241,7 +241,7 @@ class RepeatedRegisterSlot(RegisterSlot):
     def read(self, token: str) -> Operand:
         first, second = token.split(",")
         if first != second:
-            raise PlanError(f"one register holds both arguments, so {first} and {second} cannot differ")
+            raise SassError(f"one register holds both arguments, so {first} and {second} cannot differ")
         return parse_operand(first)
 
 
@@ -275,7 +275,7 @@ class PredicateSlot(Slot):
 
     def encode(self, operand: Predicate | UniformPredicate) -> int:
         if not 0 <= operand.index <= TRUE_PREDICATE:
-            raise PlanError(f"there is no {operand}; the last predicate is number {TRUE_PREDICATE - 1}")
+            raise SassError(f"there is no {operand}; the last predicate is number {TRUE_PREDICATE - 1}")
         negate = _set(operand.negate, None if self.written else self.start + 3, operand, "be negated")
         return (operand.index ^ 7 * self.complemented) << self.start | negate
 
@@ -310,13 +310,13 @@ class NamedSlot(Slot):
     def decode(self, word: int) -> Operand:
         code = self.field.get(word)
         if (operand := dict(self.names).get(code)) is None:
-            raise PlanError(f"{code} is the number of no known {self.kinds[0]}")
+            raise SassError(f"{code} is the number of no known {self.kinds[0]}")
         return operand
 
     def encode(self, operand: Operand) -> int:
         if operand not in self._codes:
             first, last = self.names[0][1], self.names[-1][1]
-            raise PlanError(f"{operand} is not among the {len(self.names)} names here, {first} to {last}")
+            raise SassError(f"{operand} is not among the {len(self.names)} names here, {first} to {last}")
         return self.field.put(self._codes[operand])
 
     def accesses(self, role: str, operand: Any) -> Iterator[Access]:
@@ -351,7 +351,7 @@ class PredicateFileSlot(Slot):
 
     def encode(self, operand: SpecialRegister) -> int:
         if operand.name != self.name:
-            raise PlanError(f"{operand} cannot stand here; only {self.name} can")
+            raise SassError(f"{operand} cannot stand here; only {self.name} can")
         return 0
 
     def accesses(self, role: str, operand: Any) -> Iterator[Access]:
@@ -372,5 +372,5 @@ def _set(wanted: bool, bit: int | None, operand: object, action: str) -> int:
     if not wanted:
         return 0
     if bit is None:
-        raise PlanError(f"{operand} cannot {action} here")
+        raise SassError(f"{operand} cannot {action} here")
     return 1 << bit

@@ -22,7 +22,7 @@ from wholeprog.encoding.sass.operands import (
     UniformPredicate,
     UniformRegister,
 )
-from wholeprog.errors import PlanError
+from wholeprog.errors import SassError
 
 NUMBER = "number"
 LABEL_NAME = r"[A-Za-z_.$][\w.$]*"
@@ -77,7 +77,7 @@ def is_number(token: str) -> bool:
 
 def parse_integer(token: str) -> int:
     if not _INTEGER.fullmatch(token):
-        raise PlanError(f"{token} is not an integer")
+        raise SassError(f"{token} is not an integer")
     return int(token, 0)
 
 
@@ -88,7 +88,7 @@ def parse_operand(token: str) -> Operand:
     if match := _PREDICATE.fullmatch(token):
         negate, uniform, number = match.groups()
         if number != "T" and int(number) >= TRUE_PREDICATE:
-            raise PlanError(f"there is no {uniform}P{number}; the last is {uniform}P{TRUE_PREDICATE - 1}")
+            raise SassError(f"there is no {uniform}P{number}; the last is {uniform}P{TRUE_PREDICATE - 1}")
         index = TRUE_PREDICATE if number == "T" else int(number)
         return (UniformPredicate if uniform else Predicate)(index, bool(negate))
     if match := _ADDRESS.fullmatch(token):
@@ -99,16 +99,16 @@ def parse_operand(token: str) -> Operand:
         return SpecialRegister(token)
     if match := _LABEL.fullmatch(token):
         return Label(match[1] or match[2])
-    raise PlanError(f"cannot read the operand {token!r}" if token else "an operand is missing")
+    raise SassError(f"cannot read the operand {token!r}" if token else "an operand is missing")
 
 
 def _register(name: str) -> Register | UniformRegister:
     match = _REGISTER.fullmatch(name)
     if not match:
-        raise PlanError(f"{name!r} is not a register")
+        raise SassError(f"{name!r} is not a register")
     uniform, number = match.groups()
     if number != "Z" and int(number) >= ZERO_REGISTER:
-        raise PlanError(f"there is no {name}; register numbers are below {ZERO_REGISTER}")
+        raise SassError(f"there is no {name}; register numbers are below {ZERO_REGISTER}")
     return (UniformRegister if uniform else Register)(ZERO_REGISTER if number == "Z" else int(number))
 
 
@@ -130,7 +130,7 @@ def _source(match: re.Match[str]) -> Operand:
         )
     names, offset = _terms(match["sum"])
     if len(names) > 1:
-        raise PlanError(f"{match[0]} has more than one index register")
+        raise SassError(f"{match[0]} has more than one index register")
     index = _register(names[0]) if names else None
     if index and index.index == ZERO_REGISTER:
         index = None
@@ -150,7 +150,7 @@ def _address(match: re.Match[str]) -> Address:
         elif isinstance(register, UniformRegister) and not dot and not uniform:
             uniform = register
         else:
-            raise PlanError(f"cannot read {name!r} in the address {match[0]}")
+            raise SassError(f"cannot read {name!r} in the address {match[0]}")
     descriptor = UniformRegister(_register(match["descriptor"]).index) if match["descriptor"] else None
     return Address(base or RZ, offset, wide, scale, uniform, descriptor, bool(match["explicit"]))
 

@@ -10,16 +10,18 @@ from wholeprog.encoding.sass.form import OPCODE_MASK, Form, Variant
 from wholeprog.encoding.sass.isa import Isa, find_isa
 from wholeprog.encoding.sass.refused import REFUSED
 from wholeprog.encoding.targets import Target
-from wholeprog.errors import PlanError
+from wholeprog.errors import SassError
 
-_OPERATION_MASK = 0x1FF  # the opcode's bits without those that tell its operand kinds
+OPERATION_MASK = 0x1FF  # the opcode's bits without those that tell its operand kinds
 
 
 def _refusal(opcode: str, feature: str) -> str:
     return f"{opcode} is not supported: it is for {feature}"
 
 
-class Table:
+class InstructionTable:
+    """The forms of one instruction set, by opcode and by their bits."""
+
     def __init__(self, isa: Isa) -> None:
         from wholeprog.encoding.sass.families import ROWS  # making them takes longer than most imports
 
@@ -29,7 +31,7 @@ class Table:
         for row in ROWS:
             self._rows[row.opcode].append(row)
             if isa.name in row.isas:
-                self._opcodes[row.code & _OPERATION_MASK][row.opcode] = None
+                self._opcodes[row.code & OPERATION_MASK][row.opcode] = None
         self.opcodes = sorted({opcode for opcodes in self._opcodes.values() for opcode in opcodes})
         self.by_name: Memo[str, tuple[Form, ...]] = Memo(self._unfold)
         self._by_code: Memo[int, tuple[Form, ...]] = Memo(self._with_code)
@@ -40,19 +42,21 @@ class Table:
                 variant := form.variants[word & form.modifier_mask]
             ):
                 return variant
-        raise PlanError(self._why_unknown(word))
+        raise SassError(self._why_unknown(word))
+
+    def operations(self, *opcodes: str) -> list[int]:
+        """The values that these opcodes have under `OPERATION_MASK`."""
+        return [code for code, names in self._opcodes.items() if not names.keys().isdisjoint(opcodes)]
 
     def _unfold(self, opcode: str) -> tuple[Form, ...]:
         if opcode not in self.opcodes:
-            raise PlanError(self._why_absent(opcode))
+            raise SassError(self._why_absent(opcode))
         rows = self._rows[opcode]
         names = tuple(dict.fromkeys(choice.name for row in rows for choice in row.modifiers))
         return tuple(form for row in rows if self.isa.name in row.isas for form in row.forms(self.isa, names))
 
     def _with_code(self, code: int) -> tuple[Form, ...]:
-        forms = (
-            form for name in self._opcodes.get(code & _OPERATION_MASK, ()) for form in self.by_name[name]
-        )
+        forms = (form for name in self._opcodes.get(code & OPERATION_MASK, ()) for form in self.by_name[name])
         return tuple(form for form in forms if form.constant & OPCODE_MASK == code)
 
     def _why_absent(self, opcode: str) -> str:
@@ -69,9 +73,9 @@ class Table:
         forms = self._by_code[word & OPCODE_MASK]
         if not forms:
             for feature, opcodes in REFUSED.items():
-                if refused := [name for name, codes in opcodes.items() if word & _OPERATION_MASK in codes]:
+                if refused := [name for name, codes in opcodes.items() if word & OPERATION_MASK in codes]:
                     return _refusal(" or ".join(refused), feature)
-            if names := self._opcodes.get(word & _OPERATION_MASK):
+            if names := self._opcodes.get(word & OPERATION_MASK):
                 return f"{' or '.join(names)} has no known form with the opcode {word & 0xFFF:#05x}"
             return f"unknown opcode {word & 0xFFF:#05x}"
         nearest = min(forms, key=lambda form: (word & form.constant_mask ^ form.constant).bit_count())
@@ -84,13 +88,13 @@ class Table:
         return f"these modifiers of {nearest.opcode} do not go together"
 
 
-_TABLES: dict[str, Table] = {}
+_TABLES: dict[str, InstructionTable] = {}
 
 
-def table_of(target: str | Target) -> Table:
+def table_of(target: str | Target) -> InstructionTable:
     isa = find_isa(target)
     if isa.name not in _TABLES:
-        _TABLES[isa.name] = Table(isa)
+        _TABLES[isa.name] = InstructionTable(isa)
     return _TABLES[isa.name]
 
 

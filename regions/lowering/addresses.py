@@ -19,12 +19,12 @@ from wholeprog.encoding.sass import (
     check,
     operand_width,
 )
+from wholeprog.encoding.sass.flow import always_true
 from wholeprog.errors import PlanError
 from wholeprog.regions.lowering.constants import WORD, Constants
 from wholeprog.regions.lowering.rewriter import Rewriter, nth
 from wholeprog.regions.lowering.tracing import known_place, mask_of
-from wholeprog.regions.timing.flow import always_true
-from wholeprog.regions.typed.program import Program
+from wholeprog.regions.typed.code import TypedCode
 
 _SHARED = frozenset({"ATOMS", "LDS", "LDSM", "STS"})
 _GENERIC = frozenset({"ATOM", "LD", "ST"})
@@ -32,7 +32,7 @@ _GLOBAL = frozenset({"ATOMG", "LDG", "LDGSTS", "REDG", "STG"})
 _OFFSET_BITS, _COPY_OFFSET_BITS = 24, 20  # of a shared address, with the sign
 
 
-class Addresses:
+class AddressRules:
     """Rewrites the address operands of one kernel's instructions, which already have their SM121 names."""
 
     def __init__(self, out: Rewriter, constants: Constants) -> None:
@@ -134,7 +134,7 @@ class Addresses:
         return True
 
 
-def _reads_shared_window(program: Program) -> bool:
+def _reads_shared_window(program: TypedCode) -> bool:
     """Only then can the kernel make a generic pointer to its shared memory."""
     window = program.target.bank0.shared_window
     assert window is not None

@@ -12,7 +12,7 @@ from wholeprog.encoding.sass import PT, RZ, CodeOffset, Instruction, Label, Spec
 from wholeprog.encoding.targets import INSTRUCTION_BYTES
 from wholeprog.regions.lowering.rewriter import Rewriter
 from wholeprog.regions.typed.addresses import FUNCTION_ENTRY_BYTES, JumpTable, LabelMaker
-from wholeprog.regions.typed.program import Program
+from wholeprog.regions.typed.code import TypedCode
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class BareCalls:
         functions: the label at each function's offset.
     """
 
-    program: Program
+    program: TypedCode
     bases: dict[int, int]
     functions: dict[int, str]
 
@@ -42,7 +42,7 @@ class BareCalls:
         return call.with_operands(a=moved)
 
 
-def bare_calls(program: Program) -> BareCalls:
+def bare_calls(program: TypedCode) -> BareCalls:
     flow, instructions, bases = program.flow, list(program.instructions), {}
     for index in flow.unresolved & flow.calls.keys():
         base = instructions[index].operands.get("target")
@@ -58,7 +58,7 @@ def bare_calls(program: Program) -> BareCalls:
     return BareCalls(explained, bases, functions)
 
 
-def _function_offsets(program: Program) -> list[int]:
+def _function_offsets(program: TypedCode) -> list[int]:
     """The places to which nothing earlier leads but calls and padding."""
     flow, offsets, padding = program.flow, [], set[int]()
     for index in range(1, len(program)):

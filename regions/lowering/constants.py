@@ -20,13 +20,13 @@ from wholeprog.encoding.sass import (
     UniformRegister,
     operand_width,
 )
+from wholeprog.encoding.sass.flow import always_true
 from wholeprog.encoding.targets import MAX_BANK_BYTES, RESERVED_SHARED_BYTES, Target, round_up
 from wholeprog.regions.lowering.refusals import Unsound
 from wholeprog.regions.lowering.rewriter import Rewriter, nth
 from wholeprog.regions.lowering.tracing import AnyRegister, constant_term, known_place, moved
-from wholeprog.regions.timing.flow import always_true
 from wholeprog.regions.typed.addresses import TABLE_BANK
-from wholeprog.regions.typed.program import Program
+from wholeprog.regions.typed.code import TypedCode
 
 WORD, PAIR = 4, 8
 
@@ -263,7 +263,7 @@ def _header_words(old: Target, new: Target) -> dict[int, int]:
     }
 
 
-def _bank_sizes(program: Program) -> Counter[int]:
+def _bank_sizes(program: TypedCode) -> Counter[int]:
     """How much of each bank is sure to be there."""
     sizes = Counter({each.bank: each.size for each in program.sections if each.bank is not None})
     sizes[TABLE_BANK] = max([sizes[TABLE_BANK], *(table.end for table in program.tables)])
@@ -272,7 +272,7 @@ def _bank_sizes(program: Program) -> Counter[int]:
     return sizes
 
 
-def _loop_depths(program: Program) -> list[int]:
+def _loop_depths(program: TypedCode) -> list[int]:
     """How many backward jumps span each instruction."""
     steps = [0] * (len(program) + 1)
     for index, successors in enumerate(program.flow.successors):

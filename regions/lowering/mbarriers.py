@@ -8,14 +8,14 @@ and loads. So the barrier keeps SM86's layout, and an arrival becomes a compare-
 from __future__ import annotations
 
 from wholeprog.encoding.sass import PT, RZ, Address, Instruction, Register
-from wholeprog.regions.lowering.addresses import Addresses
+from wholeprog.regions.lowering.addresses import AddressRules
 from wholeprog.regions.lowering.rewriter import Rewriter, nth
 
 _COUNT_BITS = 0x7FFF_FFFF
 _A_AND_B, _A_OR_B_AND_C = 0xC0, 0xF8  # LOP3's truth tables
 
 
-def arrive(out: Rewriter, addresses: Addresses, arrival: Instruction) -> None:
+def arrive(out: Rewriter, addresses: AddressRules, arrival: Instruction) -> None:
     """The result, if there is one, is the barrier as it was before."""
     given = arrival.operands["address"]
     assert isinstance(given, Address)

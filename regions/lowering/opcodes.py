@@ -18,15 +18,15 @@ from wholeprog.encoding.sass import (
     SpecialRegister,
     UniformRegister,
 )
+from wholeprog.encoding.sass.flow import always_true
 from wholeprog.encoding.sass.instruction import FrozenDict
-from wholeprog.regions.lowering.addresses import Addresses
+from wholeprog.regions.lowering.addresses import AddressRules
 from wholeprog.regions.lowering.calls import BareCalls
 from wholeprog.regions.lowering.constants import Constants
 from wholeprog.regions.lowering.mbarriers import arrive
 from wholeprog.regions.lowering.refusals import Unsound
 from wholeprog.regions.lowering.rewriter import Rewriter, nth
 from wholeprog.regions.lowering.tracing import AnyRegister, arithmetic_behind
-from wholeprog.regions.timing.flow import always_true
 
 _ALL_LANES = 0xFFFF_FFFF
 _EACH_BYTE = 0x0101_0101
@@ -59,7 +59,7 @@ class Rules:
         self.out = out
         self.calls = calls
         self.constants = constants
-        self.addresses = Addresses(out, constants)
+        self.addresses = AddressRules(out, constants)
         instructions = out.source.instructions
         commits = (each for each in instructions if each.opcode == "LDGDEPBAR")
         self.copy_board = next(map(_board_of_copies, commits), None)

@@ -23,14 +23,14 @@ from wholeprog.encoding.sass import (
     build,
     check,
 )
+from wholeprog.encoding.sass.flow import TRANSFERS
 from wholeprog.encoding.sass.isa import find_isa
+from wholeprog.encoding.sass.liveness import FILE_MASKS, members, register_mask
 from wholeprog.encoding.sass.operands import TRUE_PREDICATE
 from wholeprog.encoding.targets import RESERVED_REGISTERS, WARP_SIZE, Target, round_up
 from wholeprog.regions.lowering.refusals import Unsound
 from wholeprog.regions.lowering.tracing import mask_of
-from wholeprog.regions.timing.flow import TRANSFERS
-from wholeprog.regions.timing.registers import FILE_MASKS, members, register_mask
-from wholeprog.regions.typed.program import Program
+from wholeprog.regions.typed.code import TypedCode
 
 _STACK_POINTER = mask_of(Register(1))  # a trap handler relies on it, even where the kernel does not
 _REGISTER_GRAIN = 8  # a thread's registers are allotted in these
@@ -83,7 +83,7 @@ class Rewriter:
         stack: the source's bytes for each thread, and below them the room that spills need.
     """
 
-    def __init__(self, source: Program, target: Target) -> None:
+    def __init__(self, source: TypedCode, target: Target) -> None:
         self.source = source
         self.target = target
         self.index = 0
@@ -232,7 +232,7 @@ def nth(register: Any, step: int) -> Any:
     return replace(register, index=register.index + step) if mask_of(register) else register
 
 
-def _register_limit(program: Program, registers: int) -> int:
+def _register_limit(program: TypedCode, registers: int) -> int:
     """The most registers a thread with which every block that can start on SM86 still can."""
     declared = prod(program.required_block) if program.required_block else program.max_threads
     threads = min(declared or targets.MAX_BLOCK_THREADS, targets.warps_that_fit(registers) * WARP_SIZE)

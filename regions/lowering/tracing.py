@@ -15,11 +15,11 @@ from wholeprog.encoding.sass import (
     UniformRegister,
 )
 from wholeprog.encoding.sass.bits import signed
+from wholeprog.encoding.sass.flow import TRANSFERS, always_true
+from wholeprog.encoding.sass.liveness import register_mask
 from wholeprog.encoding.sass.operands import RZ, ZERO_REGISTER
 from wholeprog.encoding.targets import MAX_BANK_BYTES
-from wholeprog.regions.timing.flow import TRANSFERS, always_true
-from wholeprog.regions.timing.registers import register_mask
-from wholeprog.regions.typed.program import Program
+from wholeprog.regions.typed.code import TypedCode
 
 AnyRegister = Register | UniformRegister
 
@@ -45,7 +45,7 @@ def moved(instruction: Instruction) -> Operand | None:
     return None
 
 
-def constant_term(program: Program, at: int, register: AnyRegister) -> float:
+def constant_term(program: TypedCode, at: int, register: AnyRegister) -> float:
     """The least number that is added into a register on the ways to an instruction. The rest counts as 0.
 
     It tells which object an index points into, as the 0x160 does in `0x160 + 4 * i`.
@@ -73,7 +73,7 @@ def constant_term(program: Program, at: int, register: AnyRegister) -> float:
     return of_operand(at, register, 0)
 
 
-def _known_value(program: Program, at: int, register: AnyRegister) -> int | None:
+def _known_value(program: TypedCode, at: int, register: AnyRegister) -> int | None:
     """The number that the register holds on every way to an instruction, if moves alone put it there."""
     values, waiting, seen = set(), [(at, register)], {(at, register)}
     while waiting:
@@ -92,7 +92,7 @@ def _known_value(program: Program, at: int, register: AnyRegister) -> int | None
     return values.pop() if len(values) == 1 else None
 
 
-def known_place(program: Program, at: int, constant: Constant) -> Constant:
+def known_place(program: TypedCode, at: int, constant: Constant) -> Constant:
     """Without its index, if that is known. Unoptimised code reads even the header through a register."""
     if constant.bank != 0 or constant.index is None:
         return constant
@@ -102,7 +102,7 @@ def known_place(program: Program, at: int, constant: Constant) -> Constant:
     return Constant(0, constant.offset + value)
 
 
-def arithmetic_behind(program: Program, at: int, register: AnyRegister) -> int | None:
+def arithmetic_behind(program: TypedCode, at: int, register: AnyRegister) -> int | None:
     """An instruction that makes the register's value by other means than a label, a load or a copy."""
     waiting, seen = [(at, register)], set[int]()
     while waiting:
@@ -116,7 +116,7 @@ def arithmetic_behind(program: Program, at: int, register: AnyRegister) -> int |
     return None
 
 
-def comes_to_nothing(program: Program, at: int) -> bool:
+def comes_to_nothing(program: TypedCode, at: int) -> bool:
     """Whether an instruction's result only goes into sums that die, or that a trap follows."""
     liveness = program.liveness
     derived = liveness.written[at]
@@ -133,7 +133,7 @@ def comes_to_nothing(program: Program, at: int) -> bool:
     return False
 
 
-def _writers(program: Program, at: int, register: AnyRegister) -> Iterator[int]:
+def _writers(program: TypedCode, at: int, register: AnyRegister) -> Iterator[int]:
     """The instructions whose results an instruction may find in the register."""
     mask, predecessors = mask_of(register), program.flow.predecessors
     waiting = list(predecessors[at]) if mask else []

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from wholeprog.encoding.sass import format_instruction
 from wholeprog.encoding.sass.codec import cached_sources
+from wholeprog.encoding.sass.flow import TRANSFERS, ControlFlow
 from wholeprog.encoding.sass.instruction import SCOREBOARDS, Access, Instruction
+from wholeprog.encoding.sass.liveness import access_mask, register_names
 from wholeprog.encoding.sass.operands import Register
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, Target
-from wholeprog.regions.timing.flow import TRANSFERS, ControlFlow
 from wholeprog.regions.timing.latencies import RAW, SCOREBOARD_DELAY, WAR
-from wholeprog.regions.timing.registers import access_mask, register_names
-from wholeprog.regions.timing.timeline import DRAIN, Distance, Timeline
+from wholeprog.regions.timing.timeline import DRAIN, Distance, IssueTimeline
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class _Checker:
     def __init__(self, instructions: Sequence[Instruction], flow: ControlFlow, target: Target) -> None:
         self.instructions = instructions
         self.target = target
-        self.timeline = Timeline(instructions, flow, target)
+        self.timeline = IssueTimeline(instructions, flow, target)
 
     def uncounted_copies(self) -> Iterator[Hazard]:
         for index, instruction in enumerate(self.instructions):

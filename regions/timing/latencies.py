@@ -12,12 +12,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
 from typing import Literal, TypeAlias
 
 from wholeprog.encoding.sass.instruction import RegisterFile
 from wholeprog.encoding.targets import Target
 from wholeprog.errors import PlanError
+from wholeprog.regions.timing.units import BLACKWELL_PIPES, HOPPER_PIPES, PIPES, Pipe
 
 Dependence: TypeAlias = Literal["read-after-write", "write-after-write", "write-after-read"]
 RAW: Dependence = "read-after-write"
@@ -200,7 +202,7 @@ _R2UR: Tables = (
 
 @dataclass(frozen=True, eq=False)
 class Latencies:
-    """An ISA's tables; the first that has a figure gives it.
+    """All that is known of an instruction set's timing. Of its tables, the first that has a figure gives it.
 
     Attributes:
         margin: cycles that the scheduler adds before a read, and `tensor_margin` round a tensor instruction.
@@ -208,6 +210,10 @@ class Latencies:
         uniform_floor: the fewest cycles that the scheduler leaves before a read of a uniform register.
         tensor_spacing: by opcode, the cycles before the next tensor instruction. ptxas never leaves fewer,
             so the scheduler does not, though no source says that the hardware needs them.
+        own_pipes: where it departs from `PIPES`.
+        early_predicates: the opcodes whose predicate result is ready once they have read their sources.
+            A generic atomic says whether its address was global as it takes it, and ptxas relies on that.
+        tensors_by_opcode: a tensor instruction's latency goes by its opcode, and not by its size.
     """
 
     tables: Tables
@@ -215,6 +221,9 @@ class Latencies:
     tensor_margin: int = 0
     uniform_floor: int = 0
     tensor_spacing: Mapping[str, int] = field(default_factory=dict)
+    own_pipes: tuple[Pipe, ...] = ()
+    early_predicates: tuple[str, ...] = ()
+    tensors_by_opcode: bool = False
     _cells: dict[tuple[str, str, str, str], int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -225,6 +234,11 @@ class Latencies:
                     for earlier, later in product(earliers.split(","), laters.split(",")):
                         if figure != ".":
                             self._cells.setdefault((dependence, file, earlier, later), int(figure))
+
+    @cached_property
+    def units(self) -> dict[str, Pipe]:
+        """By opcode."""
+        return {opcode: pipe for pipe in (*PIPES, *self.own_pipes) for opcode in pipe.opcodes.split()}
 
     def required(self, dependence: Dependence, file: RegisterFile, earlier: str, later: str) -> int:
         """The distance below which the code is wrong."""
@@ -263,13 +277,22 @@ _BLACKWELL_SPACING = {**dict.fromkeys(_AMPERE_SPACING, 11), "DMMA": 584}
 
 _BY_ISA = {
     "sm_86": Latencies(_AMPERE + _SHARED, tensor_spacing=_AMPERE_SPACING),
-    "sm_90": Latencies(_HOPPER + _AMPERE + _R2UR + _SHARED, margin=1, tensor_spacing=_AMPERE_SPACING),
+    "sm_90": Latencies(
+        _HOPPER + _AMPERE + _R2UR + _SHARED,
+        margin=1,
+        tensor_spacing=_AMPERE_SPACING,
+        own_pipes=HOPPER_PIPES,
+        early_predicates=("ATOM",),
+    ),
     "sm_121": Latencies(
         _BLACKWELL + _R2UR + _SHARED,
         margin=1,
         tensor_margin=9,
         uniform_floor=4,
         tensor_spacing=_BLACKWELL_SPACING,
+        own_pipes=BLACKWELL_PIPES,
+        early_predicates=("ATOM",),
+        tensors_by_opcode=True,
     ),
 }
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from wholeprog.encoding.sass import build, check
 from wholeprog.encoding.sass.control import MAX_STALL_WITHOUT_YIELD
+from wholeprog.encoding.sass.flow import JUMPS, TRANSFERS, ControlFlow
 from wholeprog.encoding.sass.instruction import MAX_STALL, SCOREBOARDS, Control, Instruction
 from wholeprog.encoding.sass.operands import Register, Scoreboard
 from wholeprog.encoding.targets import Target
-from wholeprog.regions.timing.flow import JUMPS, TRANSFERS, ControlFlow
 from wholeprog.regions.timing.latencies import SCOREBOARD_DELAY
-from wholeprog.regions.timing.timeline import DRAIN, Timeline
+from wholeprog.regions.timing.timeline import DRAIN, IssueTimeline
 
 # Stalls that an instruction gets whatever follows it: the longer of what ptxas and NAK leave.
 _LEAST_STALLS = {
@@ -52,7 +52,7 @@ class _Scheduler:
     def __init__(self, instructions: Sequence[Instruction], flow: ControlFlow, target: Target) -> None:
         self.instructions = instructions
         self.target = target
-        self.timeline = Timeline(instructions, flow, target)
+        self.timeline = IssueTimeline(instructions, flow, target)
         self.open = [each.control is None for each in instructions]
         self.nop = build("NOP", target)
         self.fences, self.accesses, self.quiet_points, self.copies = (

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from wholeprog.encoding.sass.flow import ControlFlow
 from wholeprog.encoding.sass.instruction import SCOREBOARDS, Control, Instruction, RegisterFile
+from wholeprog.encoding.sass.liveness import flow_backwards
 from wholeprog.encoding.sass.operands import Immediate, Scoreboard
 from wholeprog.encoding.targets import Target
-from wholeprog.regions.timing.flow import ControlFlow
+from wholeprog.regions.timing.effects import Port, RegisterEffects, effects_of
 from wholeprog.regions.timing.latencies import RAW, WAR, WAW, Dependence, latencies_of
-from wholeprog.regions.timing.registers import flow_backwards
-from wholeprog.regions.timing.units import Effects, Port, effects_of
 
 DRAIN = 1000  # what a stall of 0 counts as: the warp goes on only when the instruction has finished
 _CALLS_REMEMBERED = 4
@@ -62,7 +62,7 @@ def _counted_waits(depbar: Instruction) -> dict[int, int]:
     }
 
 
-class Timeline:
+class IssueTimeline:
     """Code with its control fields as plain lists, which the scheduler changes as it goes.
 
     An exact timeline takes every liberty that ptxas does: it knows that some queues finish in order, and
@@ -209,7 +209,9 @@ def _boards(behind: tuple[int, ...]) -> int:
     return sum(1 << board for board, count in enumerate(behind) if count)
 
 
-def _dependences(at: int, earlier: Effects, later: Effects, read: int, cycles: int) -> Iterator[Distance]:
+def _dependences(
+    at: int, earlier: RegisterEffects, later: RegisterEffects, read: int, cycles: int
+) -> Iterator[Distance]:
     if not earlier.late_writes:
         for first in earlier.writes:
             yield from (

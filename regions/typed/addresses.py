@@ -13,16 +13,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from wholeprog.encoding.sass.bits import signed
-from wholeprog.encoding.sass.instruction import Instruction
-from wholeprog.encoding.sass.operands import CodeOffset, Immediate, Label
-from wholeprog.encoding.targets import INSTRUCTION_BYTES
-from wholeprog.errors import PlanError
-from wholeprog.regions.timing.flow import (
+from wholeprog.encoding.sass.flow import (
     INDIRECT_JUMPS,
     TRANSFERS,
     ControlFlow,
     is_indirect,
 )
+from wholeprog.encoding.sass.instruction import Instruction
+from wholeprog.encoding.sass.operands import CodeOffset, Immediate, Label
+from wholeprog.encoding.targets import INSTRUCTION_BYTES
+from wholeprog.errors import PlanError
 
 TABLE_BANK = 2
 SWITCH_ENTRY_BYTES, FUNCTION_ENTRY_BYTES = 4, 8

@@ -8,8 +8,8 @@ from wholeprog.encoding import sass
 from wholeprog.encoding.targets import TARGETS, find_target
 from wholeprog.regions import find_hazards
 from wholeprog.regions.cubin import read_cubin
+from wholeprog.regions.timing.effects import unit_of
 from wholeprog.regions.timing.latencies import latencies_of
-from wholeprog.regions.timing.units import unit_of
 
 LOAD = "LDG.E R0, desc[UR4][R2.64]"
 STORE = "STG.E desc[UR4][R2.64], R0"

@@ -10,8 +10,8 @@ from tests.support.basalt import basalt_errors
 from tests.support.programs import corpus_programs, parsed
 from tests.support.toolkit import FIXTURES, MAIN_TARGETS, nvcc
 from wholeprog.encoding import sass
+from wholeprog.encoding.sass.liveness import members
 from wholeprog.regions import Label, Program
-from wholeprog.regions.timing.registers import members
 
 LONG = pytest.mark.long
 LOAD = "LDG.E R0, desc[UR4][R2.64]"

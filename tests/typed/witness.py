@@ -6,14 +6,14 @@ from tests.support.programs import corpus_programs
 from tests.support.toolkit import MAIN_TARGETS
 from wholeprog.encoding.targets import find_target
 from wholeprog.regions.timing.latencies import RAW, latencies_of
-from wholeprog.regions.timing.timeline import Timeline
+from wholeprog.regions.timing.timeline import IssueTimeline
 
 
 def observed_distances(programs):
     """For each cell of the read-after-write tables, how often each distance occurs."""
     observed = defaultdict(Counter)
     for program in programs:
-        timeline = Timeline(program.instructions, program.flow, program.target)
+        timeline = IssueTimeline(program.instructions, program.flow, program.target)
         for previous, successors in enumerate(program.flow.successors):
             for index in successors:
                 for distance in timeline.distances(previous, index, exact=True):

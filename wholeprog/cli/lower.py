@@ -21,11 +21,12 @@ from wholeprog.errors import PlanError
 from wholeprog.regions.cubin.reader import RefusedKernel
 from wholeprog.regions.listing.cubin_writer import write_cubin
 from wholeprog.regions.listing.writer import write_sass
-from wholeprog.regions.lowering.kernels import Lowering, lowering_of, lowering_target
+from wholeprog.regions.lowering.kernels import lowering_of, lowering_target
+from wholeprog.regions.lowering.passes import Lowering
 from wholeprog.regions.lowering.refusals import Refusal
 from wholeprog.regions.typed.program import Program
 
-Outcome = Lowering | Refusal | RefusedKernel
+Outcome = Lowering[Program] | Refusal | RefusedKernel
 
 
 def command(
@@ -123,7 +124,7 @@ def _described(name: str, outcome: Outcome, with_listing: bool) -> dict[str, Any
     return described
 
 
-def _sizes(lowering: Lowering) -> dict[str, tuple[int, int]]:
+def _sizes(lowering: Lowering[Program]) -> dict[str, tuple[int, int]]:
     old, new = lowering.source.encoded(), lowering.program.image(lowering.program.target)
     return {
         "instructions": (len(lowering.source), len(lowering.program)),
@@ -133,7 +134,7 @@ def _sizes(lowering: Lowering) -> dict[str, tuple[int, int]]:
     }
 
 
-def _pairs(lowering: Lowering) -> Iterator[tuple[int | None, str | None, range]]:
+def _pairs(lowering: Lowering[Program]) -> Iterator[tuple[int | None, str | None, range]]:
     """Each source instruction's offset and text, and what it becomes. The prologue stands for none."""
     if prologue := range(lowering.spans[0].start):
         yield None, None, prologue
@@ -141,7 +142,7 @@ def _pairs(lowering: Lowering) -> Iterator[tuple[int | None, str | None, range]]
         yield index * INSTRUCTION_BYTES, _text(lowering.source, index), span
 
 
-def _listing(lowering: Lowering) -> Iterator[tuple[str, ...]]:
+def _listing(lowering: Lowering[Program]) -> Iterator[tuple[str, ...]]:
     for offset, text, span in _pairs(lowering):
         left = [("", "") if offset is None else (f"{offset:04x}", str(text))]
         right = [(f"{index * INSTRUCTION_BYTES:04x}", _text(lowering.program, index)) for index in span]

@@ -35,7 +35,7 @@ def size_width(modifiers: Modifiers) -> int:
 
 
 @dataclass(frozen=True)
-class Mode:
+class AddressMode:
     """One way to give an address: the opcode and the other bits that choose it."""
 
     code: int
@@ -57,7 +57,7 @@ def global_modes(
     offset: Bits = OFFSET,
     unit: int = 1,
     needs_base: bool = False,
-) -> Iterator[Mode]:
+) -> Iterator[AddressMode]:
     """`desc[UR][R.64]`, and `[R.64+UR]` or `[R.U32+UR]`: one uniform field serves either."""
     field = uniform_field(uniform_start)
     address = AddressSlot(offset, unit=unit, width=2)
@@ -68,21 +68,21 @@ def global_modes(
             marks_wide=True,
             explicit=101 if isa in AMPERE else None,
         )
-        yield Mode(code, described, UNIFORM_BIT | 1 << wide_bit | 1 << descriptor_bit, (isa,))
-    yield Mode(code, address.but(uniform=field, wide=wide_bit), UNIFORM_BIT, isas)
+        yield AddressMode(code, described, UNIFORM_BIT | 1 << wide_bit | 1 << descriptor_bit, (isa,))
+    yield AddressMode(code, address.but(uniform=field, wide=wide_bit), UNIFORM_BIT, isas)
 
 
-def plain_global_mode(code: int, offset: Bits = OFFSET, isas: tuple[str, ...] = EVERY_ISA) -> Mode:
+def plain_global_mode(code: int, offset: Bits = OFFSET, isas: tuple[str, ...] = EVERY_ISA) -> AddressMode:
     """`[R]`, where R is a pair and there is no descriptor."""
-    return Mode(code, AddressSlot(offset, width=2), isas=isas)
+    return AddressMode(code, AddressSlot(offset, width=2), isas=isas)
 
 
 def window_modes(
     code: int, uniform_code: int, uniform_start: int, scaled: bool = False, signs_alone: bool = False
-) -> list[Mode]:
+) -> list[AddressMode]:
     """`[R]` and `[R+UR]` in shared or local memory. A `scaled` base may be multiplied by 4, 8 or 16."""
     address = AddressSlot(OFFSET, stride=bits(78, 2) if scaled else None, signs_alone=signs_alone)
     return [
-        Mode(code, address),
-        Mode(uniform_code, address.but(uniform=uniform_field(uniform_start)), UNIFORM_BIT),
+        AddressMode(code, address),
+        AddressMode(uniform_code, address.but(uniform=uniform_field(uniform_start)), UNIFORM_BIT),
     ]

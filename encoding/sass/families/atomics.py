@@ -19,7 +19,7 @@ from wholeprog.encoding.sass.families.addressing import (
 from wholeprog.encoding.sass.families.common import PD, printed, register, result
 from wholeprog.encoding.sass.form import UNIFORM_BIT
 from wholeprog.encoding.sass.isa import AMPERE, BLACKWELL, HOPPER, SINCE_HOPPER
-from wholeprog.encoding.sass.rows import Row, row
+from wholeprog.encoding.sass.rows import OpcodeRow, row
 
 _WIDTHS = {
     **dict.fromkeys(("64", "S64", "F64", "F32x2", "F16x4", "BF16x4"), 2),
@@ -50,7 +50,7 @@ SWAPPED_TYPES = {AMPERE: INTEGER_TYPE.only("U32 S32 64"), SINCE_HOPPER: INTEGER_
 SCALED = AddressSlot(OFFSET, stride=bits(78, 2))
 
 
-def _global_rows() -> Iterator[Row]:
+def _global_rows() -> Iterator[OpcodeRow]:
     # Blackwell's wider uniform field pushes out the bits that choose the kind of address.
     # fmt: off
     for opcode, code, isas, operation, types, wide_bit, descriptor_bit in (

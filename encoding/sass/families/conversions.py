@@ -30,7 +30,7 @@ from wholeprog.encoding.sass.isa import (
     SINCE_HOPPER,
     SM86_ONLY,
 )
-from wholeprog.encoding.sass.rows import Row, row, with_twin
+from wholeprog.encoding.sass.rows import OpcodeRow, row, with_twin
 
 TYPED_D = result(type_width("dtype"))
 SOURCE = B.but(reuse_on=())
@@ -63,7 +63,7 @@ def _has_bf16(*types: str) -> tuple[str, ...]:
     return SINCE_HOPPER if "BF16" in types else EVERY_ISA
 
 
-def _scalar_rows() -> Iterator[Row]:
+def _scalar_rows() -> Iterator[OpcodeRow]:
     """Each conversion has one opcode for 32 bits or fewer, and another for when either type has 64."""
     for atype, source in FLOAT_SOURCES.items():
         for dtype in FLOAT_SOURCES:
@@ -157,7 +157,7 @@ PACKINGS = (
 # fmt: on
 
 
-def _packing_row(packing: _Packing, fields: dict[str, Choice], half_of_b: int) -> Row:
+def _packing_row(packing: _Packing, fields: dict[str, Choice], half_of_b: int) -> OpcodeRow:
     dtype, atype = fields["dtype"].only(packing.dtypes), fields["atype"].only(packing.atypes)
     if packing.isas == SM86_ONLY:
         dtype, atype = replace(dtype, default="F16"), replace(atype, default="F32")
@@ -175,7 +175,7 @@ def _packing_row(packing: _Packing, fields: dict[str, Choice], half_of_b: int) -
     return row("F2FP", 0x03E, modifiers, isas=packing.isas, unused=unused, d=D, **operands)
 
 
-def _packing_rows() -> Iterator[Row]:
+def _packing_rows() -> Iterator[OpcodeRow]:
     uniform_types = {*UNIFORM_PACK_FIELDS["dtype"].codes, *UNIFORM_PACK_FIELDS["atype"].codes}
     for packing in PACKINGS:
         yield _packing_row(packing, PACK_FIELDS, half_of_b=88)
@@ -189,7 +189,7 @@ SIGNED_B = B.but(immediate=INT32)
 
 
 # fmt: off
-def _integer_packing_rows() -> Iterator[Row]:
+def _integer_packing_rows() -> Iterator[OpcodeRow]:
     """a and b, narrowed, below what is kept of c."""
     for dtypes, kept in (("U8 S8 U16 S16", "- H1"), ("U4 S4", "? ? 24"), ("U2 S2", "? ? ? 28")):
         c = C.but(takes="R", swizzles=kept, swizzle_field=bits(72, 2))

@@ -11,7 +11,7 @@ from wholeprog.encoding.sass.form import UNIFORM_BIT
 from wholeprog.encoding.sass.immediates import IntegerSlot, TargetSlot
 from wholeprog.encoding.sass.isa import AMPERE, BEFORE_BLACKWELL, BLACKWELL, HOPPER, SINCE_HOPPER
 from wholeprog.encoding.sass.operands import ConvergenceBarrier, Immediate, SpecialRegister
-from wholeprog.encoding.sass.rows import Row, row
+from wholeprog.encoding.sass.rows import OpcodeRow, row
 from wholeprog.encoding.sass.slots import NamedSlot, PredicateSlot
 
 CONVERGENCE_BARRIERS = tuple((index, ConvergenceBarrier(index)) for index in range(16))
@@ -27,7 +27,7 @@ CODE_ADDRESS = register(24, 2)
 SIZE_32 = always("size", "32")
 
 
-def _jumps(isas: tuple[str, ...], field: Bits, mask_inverted: int) -> Iterator[Row]:
+def _jumps(isas: tuple[str, ...], field: Bits, mask_inverted: int) -> Iterator[OpcodeRow]:
     """Where a register comes before the target, the jump is to their sum."""
     target = TargetSlot(field)
     added = target.but(added=True)
@@ -56,7 +56,7 @@ def _jumps(isas: tuple[str, ...], field: Bits, mask_inverted: int) -> Iterator[R
     # fmt: on
 
 
-def _reconvergence(isas: tuple[str, ...], kinds: str) -> Iterator[Row]:
+def _reconvergence(isas: tuple[str, ...], kinds: str) -> Iterator[OpcodeRow]:
     kind = Choice("kind", bits(72, 2), kinds)
     step = partial(row, isas=isas, scoreboards="", ps=PS)
     yield step("BSSY", 0x945, [kind], barrier=BARRIER.but(written=True), target=TargetSlot(bits(34, 30)))

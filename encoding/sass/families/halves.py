@@ -18,11 +18,11 @@ from wholeprog.encoding.sass.families.common import (
 )
 from wholeprog.encoding.sass.immediates import BF16, F16, FloatFormat, FloatPairSlot, FloatSlot
 from wholeprog.encoding.sass.isa import BEFORE_BLACKWELL, EVERY_ISA, HOPPER, SINCE_HOPPER
-from wholeprog.encoding.sass.rows import WIDE_PLACE, Place, Row, row
+from wholeprog.encoding.sass.rows import WIDE_PLACE, OpcodeRow, SourcePlace, row
 
 # A swizzle names the halves that make the upper and the lower lane. With none, they stay where they are.
 SWIZZLES = "- ? H0_H0 H1_H1"
-LAST_PLACE = Place(64, negate=84, absolute=83, swizzle=bits(81, 2))
+LAST_PLACE = SourcePlace(64, negate=84, absolute=83, swizzle=bits(81, 2))
 
 FORMAT = Choice("format", bits(78) + bits(85), "F16_V2 F32 BF16_V2", default="F16_V2")
 COMPARED_FORMAT = Choice("format", bits(64, 2), "F16_V2 ? BF16_V2", default="F16_V2")
@@ -31,7 +31,7 @@ RELU = flag("relu", 79).only("RELU")
 OUT_OF_BOUNDS = Choice("ftz", FMZ_OR_FTZ.field, "? ? ? OOB")  # the NaN that TMA pads with gives zero
 
 
-def _rows(name: str, lanes: FloatFormat, isas: tuple[str, ...]) -> list[Row]:
+def _rows(name: str, lanes: FloatFormat, isas: tuple[str, ...]) -> list[OpcodeRow]:
     """All the operations on one format. `isas` have them all; the others have only HFMA2 and HMNMX2."""
     a, b, c = sources(FloatPairSlot(lanes), "-|", swizzles=SWIZZLES, last_place=LAST_PLACE)
     addend = c.but(last_place=WIDE_PLACE)

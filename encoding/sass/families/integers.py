@@ -32,7 +32,7 @@ from wholeprog.encoding.sass.families.common import (
 from wholeprog.encoding.sass.form import Alias
 from wholeprog.encoding.sass.isa import BEFORE_BLACKWELL, BLACKWELL, HOPPER
 from wholeprog.encoding.sass.operands import PT, RZ, Immediate, Register, UniformRegister
-from wholeprog.encoding.sass.rows import Row, row, with_twin
+from wholeprog.encoding.sass.rows import OpcodeRow, row, with_twin
 from wholeprog.encoding.sass.slots import Operands, PredicateSlot, Slot
 
 SIGNED_B = B.but(immediate=INT32)
@@ -63,7 +63,7 @@ def _imad_alias(operands: Operands) -> str:
 
 
 # fmt: off
-def _adders(extended: bool) -> Iterator[Row]:
+def _adders(extended: bool) -> Iterator[OpcodeRow]:
     """Under .X a source's sign bit inverts it, and otherwise negates it."""
     x, sign = (X.only("X"), "~") if extended else (X.only("-"), "-")
     carry = _carries(extended, ps=CARRY)
@@ -104,7 +104,7 @@ def _adders(extended: bool) -> Iterator[Row]:
                                  **operands, **_carries(extended, *unused, ps=CARRY)), 0x091)
 
 
-def _comparisons(isas: tuple[str, ...], types: Choice) -> Iterator[Row]:
+def _comparisons(isas: tuple[str, ...], types: Choice) -> Iterator[OpcodeRow]:
     """With .EX it compares upper halves, and ps2 is what comparing the lower halves gave."""
     operands: dict[str, Any] = {**COMPARISON_RESULTS, "a": TYPED_A, "b": TYPED_B, "ps": printed(PS)}
     yield from with_twin(row("ISETP", 0x00C, [COMPARE, types, COMBINE, EX.only("-")], isas=isas,

@@ -14,8 +14,8 @@ from wholeprog.encoding.sass.families.addressing import (
     OFFSET,
     SIZE,
     STORE_ORDER,
+    AddressMode,
     E,
-    Mode,
     global_modes,
     plain_global_mode,
     size_width,
@@ -26,7 +26,7 @@ from wholeprog.encoding.sass.families.common import NO_A, PD, PS, UD, D, printed
 from wholeprog.encoding.sass.form import UNIFORM_BIT
 from wholeprog.encoding.sass.isa import AMPERE, BEFORE_BLACKWELL, BLACKWELL, EVERY_ISA, SINCE_HOPPER
 from wholeprog.encoding.sass.operands import PT
-from wholeprog.encoding.sass.rows import Row, row
+from wholeprog.encoding.sass.rows import OpcodeRow, row
 from wholeprog.encoding.sass.slots import PredicateSlot, RegisterField, Slot
 
 LOADED, DATA = result(size_width), register(32, size_width)
@@ -49,7 +49,7 @@ CONSTANT = ConstantSlot(bits(38, 16), width=size_width)
 LOADED_UD = UD.but(width=size_width)
 
 
-def _asynchronous_copies() -> Iterator[Row]:
+def _asynchronous_copies() -> Iterator[OpcodeRow]:
     """LDGSTS copies from `address` to `shared`, or writes zeros where ps is false.
 
     It has one uniform field, which either address may use. With .ZFILL the low bits of `address`
@@ -87,20 +87,20 @@ ON_ONE_LINE = CACHE_OPERATION.only("PF1 PF2 WB IV RS PML2 DML2 RML2")
 
 
 # fmt: off
-def _loads(opcode: str, modifiers: Sequence[Choice], modes: Iterable[Mode], **others: Slot) -> Iterator[Row]:
+def _loads(opcode: str, modifiers: Sequence[Choice], modes: Iterable[AddressMode], **others: Slot) -> Iterator[OpcodeRow]:
     for mode in modes:
         slots = {"d": LOADED, "address": mode.address, **others}
         operands: dict[str, Any] = {role: slots[role] for role in _LOAD_ROLES if role in slots}
         yield row(opcode, mode.code, modifiers, isas=mode.isas, ones=mode.ones, **operands)
 
 
-def _stores(opcode: str, modifiers: Sequence[Choice], modes: Iterable[Mode], **data: Any) -> Iterator[Row]:
+def _stores(opcode: str, modifiers: Sequence[Choice], modes: Iterable[AddressMode], **data: Any) -> Iterator[OpcodeRow]:
     for mode in modes:
         yield row(opcode, mode.code, modifiers, isas=mode.isas, ones=mode.ones, scoreboards="R",
                   address=mode.address, **(data or {"data": DATA}))
 
 
-def _modes_256(code: int, uniform_start: int, offset: Bits, word_mask: int) -> Iterator[Mode]:
+def _modes_256(code: int, uniform_start: int, offset: Bits, word_mask: int) -> Iterator[AddressMode]:
     for mode in global_modes(code, uniform_start, 75, 76, BLACKWELL, offset, unit=32, needs_base=True):
         yield replace(mode, address=mode.address.but(names_zero_on=()), ones=mode.ones | word_mask)
 

@@ -28,7 +28,7 @@ from wholeprog.encoding.sass.form import UNIFORM_BIT
 from wholeprog.encoding.sass.immediates import IntegerSlot
 from wholeprog.encoding.sass.isa import AMPERE, BLACKWELL, EVERY_ISA, HOPPER, SINCE_HOPPER
 from wholeprog.encoding.sass.operands import Immediate, SpecialRegister
-from wholeprog.encoding.sass.rows import Row, row, with_twin
+from wholeprog.encoding.sass.rows import OpcodeRow, row, with_twin
 from wholeprog.encoding.sass.slots import NamedSlot, PredicateFileSlot, PredicateSlot, Slot
 
 # Runs of consecutive special registers, by the number of the first. Those for graphics are left out.
@@ -92,7 +92,7 @@ SIGN_A, SIGN_B, SIGN_C = (
 )
 
 
-def _to_uniform(isas: tuple[str, ...], code: int, source: Slot, *options: Choice) -> list[Row]:
+def _to_uniform(isas: tuple[str, ...], code: int, source: Slot, *options: Choice) -> list[OpcodeRow]:
     accumulate = flag("accumulate", 84, "OR").only("OR")
     return [
         row("R2UR", code, options, isas=isas, pd=PD, d=UD, a=source),

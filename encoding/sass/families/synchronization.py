@@ -26,7 +26,7 @@ from wholeprog.encoding.sass.immediates import ScoreboardSetSlot
 from wholeprog.encoding.sass.instruction import SCOREBOARDS
 from wholeprog.encoding.sass.isa import AMPERE, BLACKWELL, HOPPER, SINCE_HOPPER
 from wholeprog.encoding.sass.operands import RZ, URZ, Immediate, Scoreboard
-from wholeprog.encoding.sass.rows import Row, row
+from wholeprog.encoding.sass.rows import OpcodeRow, row
 from wholeprog.encoding.sass.slots import NamedSlot, RegisterField, RegisterSlot, RepeatedRegisterSlot
 
 BARRIER_MODE = Choice("mode", bits(77, 2), "SYNC ARV RED")
@@ -34,7 +34,7 @@ BARRIER_REDUCTION = Choice("op", bits(74, 2), "POPC AND OR")
 DEFER = flag("defer", 80, "DEFER_BLOCKING")
 
 
-def _block_barriers() -> Iterator[Row]:
+def _block_barriers() -> Iterator[OpcodeRow]:
     """a is the barrier and b the number of threads, where 0 is the whole block.
 
     When both are in registers they share one, `packed`: the barrier in bits 0-3, and the number

@@ -18,7 +18,7 @@ from wholeprog.encoding.sass.isa import (
     HOPPER,
     SINCE_HOPPER,
 )
-from wholeprog.encoding.sass.rows import Row, row
+from wholeprog.encoding.sass.rows import OpcodeRow, row
 from wholeprog.encoding.sass.slots import Width
 
 # The 6- and 4-bit floats are padded to a byte.
@@ -73,7 +73,7 @@ SPARSITY: dict[str, Any] = {
 }
 
 
-def _half_rows() -> Iterator[Row]:
+def _half_rows() -> Iterator[OpcodeRow]:
     dtype = Choice("dtype", bits(76), "F16 F32")
     atype = Choice("atype", bits(82, 2), "F16 BF16 TF32", default="F16")
     for sparse, atypes, shapes in (
@@ -94,7 +94,7 @@ def _half_rows() -> Iterator[Row]:
         )
 
 
-def _integer_rows() -> Iterator[Row]:
+def _integer_rows() -> Iterator[OpcodeRow]:
     atype = Choice("atype", bits(76) + bits(83), "U8 S8 U4 S4")
     btype = Choice("btype", bits(78) + bits(84), "U8 S8 U4 S4")
     shape = Choice("shape", bits(75) + bits(85, 2), "8816 ? 8832 ? 16816 16832 16864 168128")

@@ -22,7 +22,7 @@ from wholeprog.qmd.versions import GRID_CTA, RELEASE_COUNT, qmd_version
 from wholeprog.simulator.checks import races
 from wholeprog.simulator.engine.faults import Faulted, Kind, faulted
 from wholeprog.simulator.engine.memory import AddressSpace, Region
-from wholeprog.simulator.engine.program import MAX_CODE_BYTES, Program, extended, program_at
+from wholeprog.simulator.engine.program import MAX_CODE_BYTES, DecodedKernel, extended, program_at
 from wholeprog.simulator.engine.state import PENDING_COPIES, WARPS_AT, Copy, Launch, Warp
 from wholeprog.simulator.jit.ir import WORDS
 
@@ -49,22 +49,24 @@ class _Code:
     """The instruction cache's entry for one address, as of so many doorbells and invalidations."""
 
     memory: memoryview
-    program: Program
+    program: DecodedKernel
     doorbells: int
     invalidations: int
 
 
 @dataclass(eq=False, slots=True)
 class Template:
-    """Attributes:
-    banks: keeps alive the memory that `native` points into.
-    bank0_needed: the bytes that the code reads at fixed offsets.
-    releases: the QMD's semaphores that are enabled.
+    """What launches share that differ only in their parameters' address, their grid and their successors.
+
+    Attributes:
+        banks: keeps alive the memory that `native` points into.
+        bank0_needed: the bytes that the code reads at fixed offsets.
+        releases: the QMD's semaphores that are enabled.
     """
 
     descriptor: Descriptor
     code: _Code
-    program: Program
+    program: DecodedKernel
     native: ctypes.Structure
     address: int
     slot_bytes: int
@@ -148,7 +150,7 @@ class Loader:
         )
         return Scheduled(qmd, word, template, (width, height, depth), bound)
 
-    def _refresh(self, code: _Code) -> Program:
+    def _refresh(self, code: _Code) -> DecodedKernel:
         """The host's writes arrive with a doorbell, and may not change code that is still cached."""
         if code.doorbells != self.doorbells or code.invalidations != self.invalidations:
             if not code.program.matches(code.memory):
@@ -194,7 +196,7 @@ class Loader:
         )  # fmt: skip
 
     def _bind_bank(
-        self, program: Program, index: int, address: int, size: int, needed: int, descriptor: Descriptor
+        self, program: DecodedKernel, index: int, address: int, size: int, needed: int, descriptor: Descriptor
     ) -> tuple[Region | None, int, int]:
         """A bank ends where the QMD says or where its mapping does, whichever is sooner."""
         if needed > size:
@@ -299,7 +301,7 @@ class Loader:
             )
         return code
 
-    def _lay_out(self, descriptor: Descriptor, program: Program, low_bytes: int) -> ctypes.Structure:
+    def _lay_out(self, descriptor: Descriptor, program: DecodedKernel, low_bytes: int) -> ctypes.Structure:
         threads = prod(descriptor.block)
         warps, shared = -(-threads // WARP_SIZE), descriptor.shared_bytes
         # Where a kernel's data starts at 0 the reserve is on top, and only code that asks can find it.
@@ -339,7 +341,7 @@ class Loader:
         return launch  # type: ignore[no-any-return]
 
 
-def place(program: Program, descriptor: Descriptor, pc: int) -> dict[str, object]:
+def place(program: DecodedKernel, descriptor: Descriptor, pc: int) -> dict[str, object]:
     """The `RawFault` fields that name an instruction."""
     return {"pc": descriptor.program_address + pc * INSTRUCTION_BYTES, "instruction": program.text(pc)}
 

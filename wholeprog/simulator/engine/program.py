@@ -9,32 +9,32 @@ import threading
 from collections.abc import Iterable
 
 from wholeprog.encoding import sass
+from wholeprog.encoding.sass.flow import may_fall_through
 from wholeprog.encoding.sass.operands import CodeOffset, Constant, Immediate, Operand, SpecialRegister
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, RESERVED_REGISTERS, Target
 from wholeprog.errors import PlanError
 from wholeprog.simulator.checks import ordering, races
 from wholeprog.simulator.jit import handlers
-from wholeprog.simulator.jit.liveness import Liveness
+from wholeprog.simulator.jit.liveness import StepLiveness
 from wholeprog.simulator.jit.native.linker import linker
 from wholeprog.simulator.jit.steps import Step, build_records
 from wholeprog.simulator.jit.tiering import Tiering
 from wholeprog.simulator.opcodes.emitter import Unsupported
 
 MAX_CODE_BYTES = 16 << 20  # of one kernel
-# Before sm_90. Debug builds put the offset in a register first.
-_RESERVE_LOCATORS = {SpecialRegister("SR_SMEMSZ"), Constant(0, 0x120), Constant(0, 0x124)}
-_RESERVE_OFFSET = Immediate(0x124)
 _KEPT_INSTRUCTIONS = 200_000  # in the programs that no device is using
 
 
-class Program:
-    """Attributes:
-    code: the bytes up to the last instruction that can be reached.
-    illegal: why an instruction faults if it is executed, by PC.
-    registers: the least register count that a QMD may state, and the PC that needs it.
-    banks: for each constant bank, the bytes read at fixed offsets, and the PC that reads furthest.
-    independent: blocks cannot communicate, so they may run on several cores.
-    polls: it has volatile global accesses, so a block that runs for long may be waiting for another.
+class DecodedKernel:
+    """The instructions of one kernel that can be reached, with their handlers.
+
+    Attributes:
+        code: the bytes up to the last instruction that can be reached.
+        illegal: why an instruction faults if it is executed, by PC.
+        registers: the least register count that a QMD may state, and the PC that needs it.
+        banks: for each constant bank, the bytes read at fixed offsets, and the PC that reads furthest.
+        independent: blocks cannot communicate, so they may run on several cores.
+        polls: it has volatile global accesses, so a block that runs for long may be waiting for another.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class Program:
         target: Target,
         *,
         instrumented: bool,
-        known: Program | None = None,
+        known: DecodedKernel | None = None,
         entry: int = 0,
     ) -> None:
         """`memory` runs from the first instruction to the mapping's end. `known` is extended from `entry`."""
@@ -70,11 +70,17 @@ class Program:
 
     def finds_reserve(self) -> bool:
         """Whether the code asks where the reserved shared memory is."""
-        operands = self._operands()
+        operands, row = self._operands(), self.target.bank0
+        locators = {
+            SpecialRegister("SR_SMEMSZ"),
+            Constant(0, row.scratch_start),
+            Constant(0, row.scratch_end),
+        }
+        # Debug builds put the offset in a register first.
         indexed = any(
             isinstance(operand, Constant) and operand.bank == 0 and operand.index for operand in operands
         )
-        return bool(operands & _RESERVE_LOCATORS) or (indexed and _RESERVE_OFFSET in operands)
+        return bool(operands & locators) or (indexed and Immediate(row.scratch_start) in operands)
 
     def skips_reserve(self) -> bool:
         """Whether it forms shared addresses as ptxas does from sm_90, whose data lies above the reserve."""
@@ -93,7 +99,7 @@ class Program:
 
     def _instrument(self) -> None:
         tallying, syncing = linker().link([handlers.tallying, races.syncing])
-        liveness, syncs = Liveness(self.steps), ordering.lane_syncs(self.steps)
+        liveness, syncs = StepLiveness(self.steps), ordering.lane_syncs(self.steps)
         for pc, order in ordering.orders(self.steps).items():
             record, step = self.records[pc], self.steps[pc]
             record.handler, record.order = syncing if pc in syncs else tallying, order
@@ -118,7 +124,7 @@ class Program:
                 self.illegal[pc] = str(error)
                 continue
             unvisited += step.targets
-            if step.handler.resumes or not step.always:
+            if may_fall_through(step.instruction) or step.instruction.opcode == "CALL":
                 unvisited.append(pc + 1)
 
     def _decode(self, memory: memoryview, offset: int) -> Step:
@@ -149,30 +155,33 @@ class Program:
                 yield constant.bank, constant.offset % (1 << 32) + size, pc
 
 
-_programs: list[Program] = []  # the most recently found is last
+Program = DecodedKernel
+_programs: list[DecodedKernel] = []  # the most recently found is last
 _lock = threading.Lock()
 
 
-def program_at(memory: memoryview, target: Target, *, instrumented: bool) -> Program:
+def program_at(memory: memoryview, target: Target, *, instrumented: bool) -> DecodedKernel:
     with _lock:
         for program in reversed(_programs):
             if program.target is target and program.instrumented == instrumented and program.matches(memory):
                 _programs.remove(program)
                 return _keep(program)
-        return _keep(Program(memory, target, instrumented=instrumented))
+        return _keep(DecodedKernel(memory, target, instrumented=instrumented))
 
 
-def extended(program: Program, memory: memoryview, entry: int) -> Program:
+def extended(program: DecodedKernel, memory: memoryview, entry: int) -> DecodedKernel:
     """The program with the code that an indirect jump to this PC has revealed."""
     with _lock:
         if program in _programs:
             _programs.remove(program)
         return _keep(
-            Program(memory, program.target, instrumented=program.instrumented, known=program, entry=entry)
+            DecodedKernel(
+                memory, program.target, instrumented=program.instrumented, known=program, entry=entry
+            )
         )
 
 
-def _keep(program: Program) -> Program:
+def _keep(program: DecodedKernel) -> DecodedKernel:
     while _programs and sum(each.count for each in _programs) > _KEPT_INSTRUCTIONS:
         del _programs[0]
     _programs.append(program)

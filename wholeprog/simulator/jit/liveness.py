@@ -4,47 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from wholeprog.encoding.sass.flow import control_flow, is_indirect
+from wholeprog.encoding.sass.instruction import Instruction
+from wholeprog.encoding.sass.liveness import liveness_of_masks, register_mask
 from wholeprog.simulator.jit.steps import Location, Step
 from wholeprog.simulator.opcodes.emitter import file_of
 
-_FIRST_BITS = {"P": 0, "UP": 8, "R": 16, "UR": 288}
-_EVERYTHING = -1
-_INDIRECT = ("RET", "BRX", "BRXU", "CALL", "ENDCOLLECTIVE")
 
+class StepLiveness:
+    """The liveness of decoded steps. Everything is live at a PC that has none."""
 
-class Liveness:
     def __init__(self, steps: Mapping[int, Step]) -> None:
-        self._before = dict.fromkeys(steps, 0)
-        flows = [(pc, *_flow(pc, steps[pc])) for pc in sorted(steps, reverse=True)]
-        changed = True
-        while changed:
-            changed = False
-            for pc, read, overwritten, successors in flows:
-                live = read
-                for successor in successors:
-                    live |= self._before.get(successor, _EVERYTHING) & ~overwritten
-                changed |= live != self._before[pc]
-                self._before[pc] = live
+        count = 2 + max(pc for own, step in steps.items() for pc in (own, *step.targets))
+        instructions: list[Instruction | None] = [None] * count
+        read, written, unguarded = [0] * count, [0] * count, [False] * count
+        for pc, step in steps.items():
+            if not _goes_anywhere(step.instruction):
+                guard = step.instruction.guard
+                guarded_by = [(file, guard.index)] if (file := file_of(guard)) else []
+                instructions[pc], unguarded[pc] = step.instruction, step.always
+                read[pc] = _mask({*step.locations(step.handler.reads), *guarded_by})
+                written[pc] = _mask(step.locations(step.handler.writes))
+        self._before = liveness_of_masks(control_flow(instructions), read, written, unguarded).before
 
     def is_live(self, location: Location, before: int) -> bool:
-        return bool(self._before.get(before, _EVERYTHING) & _bits([location]))
+        return bool(self._before[before] & register_mask(*location))
 
 
-def _flow(pc: int, step: Step) -> tuple[int, int, list[int]]:
-    """What a step reads, what it surely overwrites, and where it may go."""
-    handler, guard = step.handler, step.instruction.guard
-    if step.instruction.opcode in _INDIRECT and (
-        step.instruction.opcode != "CALL" or "a" in step.instruction.operands
-    ):
-        return _EVERYTHING, 0, []
-    read = _bits(step.locations(handler.reads))
-    if file := file_of(guard):
-        read |= _bits([(file, guard.index)])
-    successors = step.targets if handler.definition.branches else []
-    if handler.resumes or not step.always:
-        successors.append(pc + 1)
-    return read, _bits(step.locations(handler.writes)) * step.always, successors
+Liveness = StepLiveness
 
 
-def _bits(locations: Iterable[Location]) -> int:
-    return sum(1 << _FIRST_BITS[file] + index for file, index in locations)
+def _goes_anywhere(instruction: Instruction) -> bool:
+    """The device runs whatever code it is given, so it does not trust a return to go back to a call."""
+    is_absolute = instruction.modifiers.get("mode") == "ABS"
+    return is_absolute or is_indirect(instruction) or instruction.opcode in ("RET", "ENDCOLLECTIVE")
+
+
+def _mask(locations: Iterable[Location]) -> int:
+    return sum(register_mask(*location) for location in locations)

@@ -19,7 +19,7 @@ from wholeprog.encoding.sass.operands import (
     UniformRegister,
 )
 from wholeprog.encoding.targets import INSTRUCTION_BYTES
-from wholeprog.errors import PlanError
+from wholeprog.errors import SassError
 
 INDIRECT_JUMPS = frozenset({"BRX", "BRXU"})
 JUMPS = INDIRECT_JUMPS | {"BRA"}
@@ -79,22 +79,29 @@ def is_indirect(instruction: Instruction) -> bool:
     return instruction.opcode in INDIRECT_JUMPS
 
 
-def is_disguised_jump(instructions: Sequence[Instruction], index: int, target: int) -> bool:
+def is_disguised_jump(instructions: Sequence[Instruction | None], index: int, target: int) -> bool:
     """ptxas leaves long loops on SM86 with `@P CALL next; BRA head; next:`, a call that never returns."""
-    skips_a_branch = target == index + 2 and instructions[index + 1].opcode == "BRA"
-    return skips_a_branch and _may_fall_through(instructions[index])
+    call, skipped = instructions[index], instructions[index + 1] if target == index + 2 else None
+    return bool(call and skipped and skipped.opcode == "BRA" and may_fall_through(call))
 
 
 def control_flow(
-    instructions: Sequence[Instruction],
+    instructions: Sequence[Instruction | None],
     labels: Mapping[str, int] | None = None,
     indirect: Mapping[int, Iterable[int]] | None = None,
 ) -> ControlFlow:
-    """`labels` gives each label's index, and `indirect` the targets of jumps and calls through a register."""
+    """`labels` gives each label's index, and `indirect` the targets of jumps and calls through a register.
+
+    None stands for an instruction that is not known. It is unresolved, as a jump to an unknown place is.
+    """
     count = len(instructions)
     successors: list[tuple[int, ...]] = [(index + 1,) for index in range(count)]
     calls, returns, unresolved = {}, set(), set()
     for index, instruction in enumerate(instructions):
+        if instruction is None:
+            successors[index] = ()
+            unresolved.add(index)
+            continue
         if instruction.opcode not in TRANSFERS:
             continue
         targets: tuple[int, ...] = ()
@@ -110,7 +117,7 @@ def control_flow(
             len(targets) == 1 and is_disguised_jump(instructions, index, targets[0])
         ):
             calls[index] = targets
-        successors[index] = tuple(dict.fromkeys(targets + (index + 1,) * _may_fall_through(instruction)))
+        successors[index] = tuple(dict.fromkeys(targets + (index + 1,) * may_fall_through(instruction)))
 
     runs_off = {index for index, following in enumerate(successors) if count in following}
     for index in runs_off:
@@ -122,7 +129,10 @@ def control_flow(
     )
 
 
-def _may_fall_through(instruction: Instruction) -> bool:
+def may_fall_through(instruction: Instruction) -> bool:
+    """Whether some thread may go straight on to the next instruction."""
+    if instruction.opcode not in TRANSFERS:
+        return True
     conditions = [
         each for each in instruction.operands.values() if isinstance(each, Predicate | UniformPredicate)
     ]
@@ -139,9 +149,9 @@ def _target_index(instruction: Instruction, index: int, labels: Mapping[str, int
     if isinstance(target, Label) and target.name in labels:
         return labels[target.name]
     if not isinstance(target, CodeOffset):
-        raise PlanError(f"{where} goes to {target}, which is not a place in this code")
+        raise SassError(f"{where} goes to {target}, which is not a place in this code")
     if target.offset % INSTRUCTION_BYTES or not 0 <= target.offset <= count * INSTRUCTION_BYTES:
-        raise PlanError(
+        raise SassError(
             f"{where} goes to {target}, which is not the start of an instruction in "
             f"{count * INSTRUCTION_BYTES:#x} bytes of code"
         )

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from wholeprog.encoding.sass import accesses
+from wholeprog.encoding.sass.flow import ControlFlow, always_true
 from wholeprog.encoding.sass.instruction import Access, Instruction, RegisterFile
 from wholeprog.encoding.targets import Target
-from wholeprog.regions.timing.flow import ControlFlow, always_true
 
 # The bits that each file takes.
 _BITS: dict[RegisterFile, range] = {
@@ -79,9 +79,16 @@ def liveness(instructions: Sequence[Instruction], flow: ControlFlow, target: Tar
     for index, instruction in enumerate(instructions):
         for access in accesses(instruction, target):
             (written if access.written else read)[index] |= access_mask(access)
+    return liveness_of_masks(flow, read, written, [always_true(each.guard) for each in instructions])
+
+
+def liveness_of_masks(
+    flow: ControlFlow, read: Sequence[int], written: Sequence[int], unguarded: Sequence[bool]
+) -> Liveness:
+    """As `liveness`, for a caller that already knows what each instruction reads and writes."""
     everything = sum(FILE_MASKS.values())
-    escaping = [everything * (index in flow.unresolved) for index in range(len(instructions))]
-    replaced = [mask * always_true(each.guard) for each, mask in zip(instructions, written, strict=True)]
+    escaping = [everything * (index in flow.unresolved) for index in range(len(read))]
+    replaced = [mask * always for mask, always in zip(written, unguarded, strict=True)]
     before = flow_backwards(flow, [a | b for a, b in zip(read, escaping, strict=True)], replaced)
     after = escaping
     for index, successors in enumerate(flow.successors):
