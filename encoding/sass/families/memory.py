@@ -87,14 +87,18 @@ ON_ONE_LINE = CACHE_OPERATION.only("PF1 PF2 WB IV RS PML2 DML2 RML2")
 
 
 # fmt: off
-def _loads(opcode: str, modifiers: Sequence[Choice], modes: Iterable[AddressMode], **others: Slot) -> Iterator[OpcodeRow]:
+def _loads(
+    opcode: str, modifiers: Sequence[Choice], modes: Iterable[AddressMode], **others: Slot
+) -> Iterator[OpcodeRow]:
     for mode in modes:
         slots = {"d": LOADED, "address": mode.address, **others}
         operands: dict[str, Any] = {role: slots[role] for role in _LOAD_ROLES if role in slots}
         yield row(opcode, mode.code, modifiers, isas=mode.isas, ones=mode.ones, **operands)
 
 
-def _stores(opcode: str, modifiers: Sequence[Choice], modes: Iterable[AddressMode], **data: Any) -> Iterator[OpcodeRow]:
+def _stores(
+    opcode: str, modifiers: Sequence[Choice], modes: Iterable[AddressMode], **data: Any
+) -> Iterator[OpcodeRow]:
     for mode in modes:
         yield row(opcode, mode.code, modifiers, isas=mode.isas, ones=mode.ones, scoreboards="R",
                   address=mode.address, **(data or {"data": DATA}))
