@@ -21,7 +21,7 @@ from wholeprog.qmd.descriptor import DependentAction, Descriptor
 from wholeprog.qmd.versions import GRID_CTA, RELEASE_COUNT, qmd_version
 from wholeprog.simulator.checks import races
 from wholeprog.simulator.engine.faults import Faulted, Kind, faulted
-from wholeprog.simulator.engine.memory import AddressSpace, Region
+from wholeprog.simulator.engine.memory import PageTable, Region
 from wholeprog.simulator.engine.program import MAX_CODE_BYTES, DecodedKernel, extended, program_at
 from wholeprog.simulator.engine.state import PENDING_COPIES, WARPS_AT, Copy, Launch, Warp
 from wholeprog.simulator.jit.ir import WORDS
@@ -90,11 +90,11 @@ class Scheduled:
 
 
 class Loader:
-    def __init__(self, target: Target, memory: AddressSpace, sm_count: int, watchdog: int) -> None:
+    def __init__(self, target: Target, memory: PageTable, sm_count: int, watchdog: int) -> None:
         self.target, self.memory, self.sm_count, self.watchdog = target, memory, sm_count, watchdog
         self.version = version = qmd_version(target)
         self.state = EngineState()
-        self.instrumented = False
+        self.instrumented = 0  # the `Watch` flags that kernels are prepared for
         self.doorbells = self.invalidations = 0
         self._templates: dict[int, Template] = {}
         self._code: dict[int, _Code] = {}
@@ -337,7 +337,7 @@ class Loader:
         launch.copies_at = launch.local_at + warps * launch.local_bytes
         launch.checks_at = launch.copies_at + warps * PENDING_COPIES * Copy.size
         checks = races.checks_bytes(launch.shared_size, warps * launch.local_bytes)
-        launch.slot_bytes = launch.checks_at + checks * self.instrumented
+        launch.slot_bytes = launch.checks_at + checks * bool(self.instrumented)
         return launch  # type: ignore[no-any-return]
 
 

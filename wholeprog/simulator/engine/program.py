@@ -13,12 +13,9 @@ from wholeprog.encoding.sass.flow import may_fall_through
 from wholeprog.encoding.sass.operands import CodeOffset, Constant, Immediate, Operand, SpecialRegister
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, RESERVED_REGISTERS, Target
 from wholeprog.errors import PlanError
-from wholeprog.simulator.checks import ordering, races
+from wholeprog.simulator.checks import marking, ordering
 from wholeprog.simulator.jit import handlers
-from wholeprog.simulator.jit.liveness import StepLiveness
-from wholeprog.simulator.jit.native.linker import linker
 from wholeprog.simulator.jit.steps import Step, build_records
-from wholeprog.simulator.jit.tiering import Tiering
 from wholeprog.simulator.opcodes.emitter import Unsupported
 
 MAX_CODE_BYTES = 16 << 20  # of one kernel
@@ -42,7 +39,7 @@ class DecodedKernel:
         memory: memoryview,
         target: Target,
         *,
-        instrumented: bool,
+        instrumented: int,
         known: DecodedKernel | None = None,
         entry: int = 0,
     ) -> None:
@@ -61,9 +58,7 @@ class DecodedKernel:
         self.independent = ordering.blocks_are_independent(self.steps.values())
         self.polls = any(step.handler.moves and ordering.is_strong(step) for step in self.steps.values())
         self.records = build_records(self.steps, self.illegal, self.count + 1)
-        self.tiering = None if instrumented else Tiering(target.isa, self.steps, self.records)
-        if instrumented:
-            self._instrument()
+        self.tiering = marking.prepare(target.isa, self.steps, self.records, instrumented)
 
     def matches(self, memory: memoryview) -> bool:
         return len(memory) >= len(self.code) and self.code.startswith(memory[: len(self.code)])
@@ -96,21 +91,6 @@ class DecodedKernel:
 
     def _operands(self) -> set[Operand]:
         return {operand for step in self.steps.values() for operand in step.instruction.operands.values()}
-
-    def _instrument(self) -> None:
-        tallying, syncing = linker().link([handlers.tallying, races.syncing])
-        liveness, syncs = StepLiveness(self.steps), ordering.lane_syncs(self.steps)
-        for pc, order in ordering.orders(self.steps).items():
-            record, step = self.records[pc], self.steps[pc]
-            record.handler, record.order = syncing if pc in syncs else tallying, order
-            if step.handler.moves and not step.instruction.operands.get("d2"):
-                unused = (
-                    place for place in step.handler.writes if not liveness.is_live(step.locate(place), pc + 1)
-                )
-                record.unused_words = sum(1 << place.part for place in unused)
-                record.computed_words = ordering.computed_words(self.steps, pc)
-        for pc in ordering.lookaheads(self.steps):
-            self.records[pc].looks_ahead = True
 
     def _follow(self, memory: memoryview, entry: int) -> None:
         unvisited = [entry]
@@ -160,7 +140,7 @@ _programs: list[DecodedKernel] = []  # the most recently found is last
 _lock = threading.Lock()
 
 
-def program_at(memory: memoryview, target: Target, *, instrumented: bool) -> DecodedKernel:
+def program_at(memory: memoryview, target: Target, *, instrumented: int) -> DecodedKernel:
     with _lock:
         for program in reversed(_programs):
             if program.target is target and program.instrumented == instrumented and program.matches(memory):
