@@ -1,0 +1,20 @@
+"""The functions of the runtime API, by subject. Importing a module enters its functions in `CALLS`."""
+
+from wholeprog.cuda.api import (
+    capture,
+    copies,
+    devices,
+    driver,
+    graph_building,
+    graph_launching,
+    launches,
+    memory,
+    registration,
+    synchronization,
+)
+from wholeprog.cuda.api.calls import CALLS, Call
+
+__all__ = [
+    "CALLS", "Call", "capture", "copies", "devices", "driver", "graph_building", "graph_launching",
+    "launches", "memory", "registration", "synchronization",
+]  # fmt: skip

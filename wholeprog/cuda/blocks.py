@@ -1,0 +1,164 @@
+"""The program's allocations, and which of them an address belongs to."""
+
+from __future__ import annotations
+
+from bisect import bisect_right, insort
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from enum import Enum
+
+from wholeprog.cuda.abi import CudaError, Status
+from wholeprog.device import GRANULE, USER_ADDRESSES, Memory, Usage
+from wholeprog.encoding.targets import round_up
+from wholeprog.errors import DeviceError
+from wholeprog.runtime.device import Device
+from wholeprog.runtime.memory import Allocation, Request
+
+# A recording finds pointers by their values, so these should resemble no pair of likely integers or floats.
+# Addresses rise, and come round again only after 200 GiB: a stale pointer meets nothing until then.
+ADDRESSES = range(0xB7_9A00_0000, USER_ADDRESSES.stop - (4 << 30))
+_GUARD_BYTES = 16 * GRANULE
+_REMEMBERED_FREES = 4096
+
+
+class BlockKind(Enum):
+    DEVICE = "device"
+    MANAGED = "managed"
+    PINNED = "pinned"
+    REGISTERED = "registered"  # the program's own memory, with a mirror on the device
+    MODULE = "module"  # a section that holds __device__ or __constant__ variables
+
+
+_PREFIXES = {BlockKind.PINNED: "host", BlockKind.REGISTERED: "host", BlockKind.MODULE: "module"}
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """A call of the program: the function's name, and the return addresses that lead to it."""
+
+    call: str
+    frames: bytes
+
+
+@dataclass(eq=False)
+class Pool:
+    """A memory pool. It caches nothing, so that a freed address stays invalid."""
+
+    options: dict[int, int] = field(default_factory=dict)
+    used: int = 0
+    peak: int = 0
+
+
+@dataclass(eq=False)
+class Block:
+    """One allocation.
+
+    Attributes:
+        allocation: None once it is freed.
+        host_address: where the program itself reaches it, if it can.
+        variables: of a module's section, as name, offset and size.
+        in_graph: a graph's node allocates it anew, at the same address, in every launch.
+    """
+
+    name: str
+    kind: BlockKind
+    address: int
+    size: int
+    origin: Origin
+    allocation: Allocation | None = None
+    freed: Origin | None = None
+    host_address: int | None = None
+    flags: int = 0
+    variables: tuple[tuple[str, int, int], ...] = ()
+    in_graph: bool = False
+    pool: Pool | None = None
+
+    @property
+    def memory(self) -> Memory:
+        assert self.allocation and self.allocation.memory
+        return self.allocation.memory
+
+    def contents(self) -> bytearray:
+        data = bytearray(self.size)
+        self.memory.read(0, memoryview(data))
+        return data
+
+
+class BlockTable:
+    """The live blocks by address, and the last few that were freed."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._starts: list[int] = []
+        self._blocks: dict[int, Block] = {}
+        self._freed: deque[Block] = deque(maxlen=_REMEMBERED_FREES)
+        self._counts: Counter[str] = Counter()
+        self._next = ADDRESSES.start
+
+    def live(self) -> list[Block]:
+        return [block for block in dict.fromkeys(self._blocks.values()) if block.allocation]
+
+    def reserve(self, kind: BlockKind, size: int, origin: Origin) -> Block:
+        """A block with an address of its own, which `map` gives its memory."""
+        if size > min(self._device.raw.free_bytes(), len(ADDRESSES) // 2):
+            raise CudaError(Status.MemoryAllocation)
+        span = round_up(size, GRANULE) + _GUARD_BYTES
+        while True:
+            if self._next + span > ADDRESSES.stop:
+                self._next = ADDRESSES.start
+            last = self._starting_by(self._next + span)
+            if last is None or last.address + last.size + GRANULE <= self._next:
+                break
+            self._next = round_up(last.address + last.size, GRANULE) + _GUARD_BYTES
+        prefix = _PREFIXES.get(kind, "alloc")
+        block = Block(f"{prefix}{self._counts[prefix]}", kind, self._next, size, origin)
+        self._counts[prefix] += 1
+        self._next += span
+        return block
+
+    def map(self, block: Block, backing: memoryview | None = None) -> Block:
+        try:
+            (allocation,) = self._device.allocate([Request(block.size, Usage.DATA, block.address, backing)])
+        except DeviceError as error:
+            raise CudaError(Status.MemoryAllocation, str(error)) from None
+        if allocation.address != block.address:
+            raise CudaError(Status.MemoryAllocation, f"the device's address {block.address:#x} is taken")
+        block.allocation, block.freed = allocation, None
+        for start in self._starts_of(block) - self._blocks.keys():
+            insort(self._starts, start)
+            self._blocks[start] = block
+        return block
+
+    def free(self, block: Block, origin: Origin) -> None:
+        """The device must be idle."""
+        block.allocation, block.freed = None, origin
+        if not block.in_graph:
+            for start in self._starts_of(block):
+                del self._starts[bisect_right(self._starts, start) - 1], self._blocks[start]
+            self._freed.append(block)
+        self._device.collect()
+
+    def find(self, address: int) -> tuple[Block, int] | None:
+        """The block that holds an address, and the offset in it."""
+        position = bisect_right(self._starts, address)
+        if position:
+            start = self._starts[position - 1]
+            if address - start < (block := self._blocks[start]).size:
+                return block, address - start
+        return None
+
+    def nearest(self, address: int) -> Block | None:
+        """For a report: the block, live or freed, that holds a device address or that it has just missed."""
+        reach = _GUARD_BYTES // 2
+        near = (self._starting_by(address + reach), *reversed(self._freed))
+        return next(
+            (b for b in near if b and b.address - reach <= address < b.address + b.size + reach), None
+        )
+
+    def _starting_by(self, address: int) -> Block | None:
+        position = bisect_right(self._starts, address)
+        block = self._blocks[self._starts[position - 1]] if position else None
+        return block if block and block.address == self._starts[position - 1] else None
+
+    def _starts_of(self, block: Block) -> set[int]:
+        return {block.address, block.host_address or block.address}

@@ -1,0 +1,212 @@
+"""All that the runtime keeps for one process of the program, and for each of its threads."""
+
+from __future__ import annotations
+
+import socket
+import threading
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeVar
+
+from wholeprog.cuda.abi import CudaError, Shape, Status, require
+from wholeprog.cuda.backlog import Backlog
+from wholeprog.cuda.blocks import Block, BlockKind, BlockTable, Origin
+from wholeprog.cuda.host import HostProcess
+from wholeprog.cuda.modules import Fatbin, LoadedModule, Registry
+from wholeprog.cuda.operations import Free
+from wholeprog.cuda.reports import Reporter
+from wholeprog.cuda.streams import LEGACY_HANDLE, PER_THREAD_HANDLE, Stream, Streams
+from wholeprog.encoding.targets import KIB, Target
+from wholeprog.regions.kernel import KernelImage
+from wholeprog.runtime.device import Device, open_device
+
+DEFAULT_SHARED_BYTES = 48 * KIB  # what a block may have until the program asks for more
+STACK_LIMIT = 0  # cudaLimitStackSize
+GLOBAL_CAPTURE, RELAXED_CAPTURE = 0, 2
+_FIRST_HANDLE = 0x1000
+
+_Object = TypeVar("_Object")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of `wholeprog exec`."""
+
+    target: Target
+    device: str = "software"
+    check: bool = False
+    record: Path | None = None
+
+
+@dataclass(eq=False)
+class Function:
+    """A kernel, with the attributes that the program has set on it."""
+
+    kernel: KernelImage
+    most_dynamic_shared: int
+    cluster: Shape | None
+    carveout: int = -1
+    accepted: dict[object, Any] = field(default_factory=dict)  # launch shapes that have been checked
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        """Where each parameter lies among a launch's arguments."""
+        first = self.kernel.target.bank0.parameters
+        return [
+            slice(each.offset - first, each.offset - first + each.size) for each in self.kernel.parameters
+        ]
+
+
+class Context:
+    """One process's runtime. `lock` is held during every call, except while the call waits."""
+
+    def __init__(self, settings: Settings, host: HostProcess, reporter: Reporter, registry: Registry) -> None:
+        self.settings, self.host, self.reporter, self.registry = settings, host, reporter, registry
+        self.lock = threading.Lock()
+        self.device: Device = open_device(settings.device, settings.target, check=settings.check)
+        self.backlog = Backlog(self.lock, self.device, host, reporter, settings.check)
+        self.streams = Streams(self.backlog, check=settings.check)
+        self.blocks: BlockTable = self.backlog.engine.blocks
+        self.modules: dict[Fatbin, LoadedModule] = {}
+        self.functions: dict[int, Function] = {}
+        self.options: dict[object, int] = {}  # limits, flags and preferences that the program has set
+        self.stream_numbers = count(1)
+        self._objects: dict[int, object] = {}
+        self._handles: dict[object, int] = {}
+        self._next_handle = count(_FIRST_HANDLE, 16)
+
+    def handle(self, thing: object) -> int:
+        """The number by which the program knows a stream, event, graph or node. None is used twice."""
+        if thing not in self._handles:
+            self._handles[thing] = next(self._next_handle)
+            self._objects[self._handles[thing]] = thing
+        return self._handles[thing]
+
+    def find(
+        self, kind: type[_Object], handle: int, status: Status = Status.InvalidResourceHandle
+    ) -> _Object:
+        if not isinstance(found := self._objects.get(handle), kind):
+            raise CudaError(status)
+        return found
+
+    def forget(self, thing: object) -> None:
+        self._objects.pop(self._handles.pop(thing, 0), None)
+
+    def new_stream(self, name: str, flags: int = 0, priority: int = 0) -> Stream:
+        stream = Stream(name, 0, flags, priority)
+        stream.handle = self.handle(stream)
+        return stream
+
+    def give_stack(self, function: Function, size: int) -> None:
+        """A kernel with no stack at all neither recurses nor calls alloca, so it is left alone."""
+        if 0 < function.kernel.stack < size:
+            owners, before = self.backlog.engine.owners, function.kernel
+            function.kernel = replace(before, stack=size)
+            owners[function.kernel] = owners[before]
+            function.accepted.clear()
+
+    def profile(self, started: bool) -> None:
+        """cudaProfilerStart and Stop mark what to record, and otherwise mean nothing."""
+
+    def forget_everything(self) -> None:
+        self._objects.clear()
+        self._handles.clear()
+        self.functions.clear()
+        self.options.clear()
+        self.streams.capturing.clear()
+        self.backlog.engine.dispatcher.forget_kernels()
+
+    def close(self) -> None:
+        with self.lock:
+            self.backlog.close()
+            self.device.close()
+            self.host.close()
+
+
+class Caller:
+    """A thread of the program, and the call that it is making.
+
+    Attributes:
+        per_thread: the call was compiled with `--default-stream per-thread`.
+    """
+
+    def __init__(self, context: Context, thread: socket.socket) -> None:
+        self.context, self.thread = context, thread
+        self.host, self.streams, self.blocks = context.host, context.streams, context.blocks
+        self.origin = Origin("", b"")
+        self.per_thread = False
+        self.last_error = Status.Success
+        self.capture_mode = GLOBAL_CAPTURE
+
+    @cached_property
+    def _own_stream(self) -> Stream:
+        return self.context.new_stream(f"per-thread stream {next(self.context.stream_numbers)}")
+
+    def stream(self, handle: int = 0) -> Stream:
+        if handle == PER_THREAD_HANDLE or (not handle and self.per_thread):
+            return self._own_stream
+        return self.streams.legacy if handle <= LEGACY_HANDLE else self.context.find(Stream, handle)
+
+    def refuse_during_capture(self) -> None:
+        """For a call that a graph could not replay. The capture's mode says whose calls it forbids."""
+        for stream in self.streams.capturing if self.capture_mode != RELAXED_CAPTURE else ():
+            capture = stream.capture
+            assert capture
+            anyones = capture.mode == self.capture_mode == GLOBAL_CAPTURE
+            if anyones or (capture.thread is self and capture.mode != RELAXED_CAPTURE):
+                raise capture.invalidate(Status.StreamCaptureUnsupported)
+
+    def allocate(self, kind: BlockKind, size: int, *, shared: bool = False) -> Block:
+        """If `shared`, the program can use the block too, at the same address."""
+        block = self.blocks.reserve(kind, size, self.origin)
+        if not shared:
+            return self.blocks.map(block)
+        block.host_address = block.address
+        return self.blocks.map(block, self.host.share(self.thread, block.address, size))
+
+    def free(self, block: Block) -> None:
+        self.streams.run_now(Free(self.origin, block))
+        if block.host_address == block.address:
+            self.host.unshare(self.thread, block.address, block.size)
+
+    def module(self, fatbin: Fatbin) -> LoadedModule:
+        modules = self.context.modules
+        if fatbin not in modules:
+            module = modules[fatbin] = LoadedModule(
+                fatbin, self.context.device.target, self._allocate_section
+            )
+            for symbol, pointer in fatbin.managed.items():
+                block, offset, _ = module.variables[symbol]
+                self.host.put(pointer, block.address + offset)
+        return modules[fatbin]
+
+    def _allocate_section(self, size: int, shared: bool) -> Block:
+        return self.allocate(BlockKind.MODULE, size, shared=shared)
+
+    def function(self, address: int) -> Function:
+        """By the address of its stand-in on the host, which is also its handle."""
+        context = self.context
+        if address not in context.functions:
+            require(address in context.registry.kernels, Status.InvalidDeviceFunction)
+            registered = context.registry.kernels[address]
+            module = self.module(registered.fatbin)
+            kernel = module.kernel(registered.symbol)
+            context.backlog.engine.owners[kernel] = module
+            most_dynamic = max(DEFAULT_SHARED_BYTES - kernel.static_shared, 0)
+            context.functions[address] = Function(kernel, most_dynamic, kernel.cluster)
+            context.give_stack(context.functions[address], context.options.get(STACK_LIMIT, 0))
+        return context.functions[address]
+
+    def variable(self, address: int) -> tuple[Block, int, int]:
+        """Its block, offset and size. A __managed__ variable is named by its real address."""
+        if registered := self.context.registry.variables.get(address):
+            variables = self.module(registered.fatbin).variables
+            require(registered.symbol in variables, Status.InvalidSymbol)
+            return variables[registered.symbol]
+        for fatbin, module in self.context.modules.items():
+            for block, offset, size in map(module.variables.__getitem__, fatbin.managed):
+                if block.address + offset == address:
+                    return block, offset, size
+        raise CudaError(Status.InvalidSymbol)

@@ -1,0 +1,201 @@
+"""Launches that nobody planned: their QMDs, banks and methods are written as they come, and sent in batches.
+
+Running a one-launch image costs some fifteen planned launches, because each batch repeats the channel's
+set-up. Here the set-up is sent once, and a launch is a copy of a template with two addresses changed.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from operator import floordiv
+
+from wholeprog.cuda.blocks import Block
+from wholeprog.cuda.operations import Launch, LaunchShape
+from wholeprog.cuda.ordering import Issued
+from wholeprog.device import RawFault, Usage
+from wholeprog.encoding.bank0 import header_bytes
+from wholeprog.encoding.gpfifo import gpfifo_entry
+from wholeprog.encoding.targets import (
+    CODE_OVERREAD_BYTES,
+    block_shared_bytes,
+    local_bytes_per_thread,
+    round_up,
+)
+from wholeprog.errors import DeviceFault
+from wholeprog.image.description import local_backing_bytes
+from wholeprog.plan.templates import BANK_GRANULE
+from wholeprog.qmd.codec import encode_qmd
+from wholeprog.qmd.descriptor import ConstantBank, Descriptor
+from wholeprog.qmd.versions import qmd_version
+from wholeprog.realize import protocol
+from wholeprog.realize.launches import BLOCK_ALIGNMENT
+from wholeprog.regions.kernel import KernelImage, Section
+from wholeprog.runtime.device import Device
+from wholeprog.runtime.memory import Allocation, Request
+
+# The staging memory holds a batch's methods, and after them a QMD and a bank 0 for each of its launches.
+_METHOD_BYTES = 16 << 10
+_STAGING_BYTES = 512 << 10
+_WORKSPACE_BYTES = 256  # for the barrier of a cooperative launch
+_KEPT_TEMPLATES = 4096
+_CONSTANT_DATA_BANK = 3
+_WORD = struct.Struct("Q")
+
+
+@dataclass(frozen=True, slots=True)
+class _Template:
+    """A QMD as one number and the header of bank 0, both without the bank's address."""
+
+    qmd: int
+    header: bytes
+    bank_bytes: int
+
+
+@dataclass(frozen=True)
+class _Batch:
+    entries: Sequence[int]
+    named: Callable[[RawFault], DeviceFault]
+
+    def name_fault(self, fault: RawFault, finished: int) -> DeviceFault:
+        return self.named(fault)
+
+
+class Dispatcher:
+    """Runs launches one after another on a device's channel.
+
+    Args:
+        sections: gives the memory that a kernel reaches, once its code has an address.
+        pause: is called between polls of the device.
+
+    Attributes:
+        batch: the launches that have been written and have not been seen to end, by their QMDs' addresses.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        sections: Callable[[KernelImage, int], dict[Section, Block]],
+        name_fault: Callable[[RawFault], DeviceFault],
+        pause: Callable[[int], None],
+    ) -> None:
+        self._device, self._target, self._channel = device, device.target, device.channel
+        self._sections, self._name_fault, self._pause = sections, name_fault, pause
+        self._version = qmd_version(self._target)
+        self._bank0 = self._version["bank0_address"]
+        (self._staging,) = device.allocate([Request(_STAGING_BYTES, Usage.STAGING)])
+        (self._workspace,) = device.allocate([Request(_WORKSPACE_BYTES, Usage.DATA)])
+        self._code: dict[KernelImage, Allocation] = {}
+        self._template = lru_cache(_KEPT_TEMPLATES)(self._encode)
+        self._local: Allocation | None = None
+        self._local_bytes = 0
+        self._needs_set_up = True
+        self._methods, self._end = bytearray(), _METHOD_BYTES
+        self.batch: dict[int, Issued] = {}
+
+    def code_address(self, kernel: KernelImage) -> int:
+        if kernel not in self._code:
+            (code,) = self._device.allocate([Request(len(kernel.code) + CODE_OVERREAD_BYTES, Usage.TABLE)])
+            assert code.memory
+            code.memory.write(0, memoryview(kernel.code))
+            self._code[kernel], self._needs_set_up = code, True
+        return self._code[kernel].address
+
+    def add(self, issued: Issued, launch: Launch) -> None:
+        template = self._template(launch.shape)
+        size = self._version.slot + template.bank_bytes
+        if self._end + size > _STAGING_BYTES or len(self._methods) > _METHOD_BYTES // 2:
+            self.flush()
+        assert self._staging.memory
+        view, row = self._staging.memory.view(), self._target.bank0
+        qmd, bank = self._end, self._end + self._version.slot
+        base = self._staging.address
+        word = template.qmd | self._bank0.encode(base + bank)
+        view[qmd : qmd + self._version.size] = word.to_bytes(self._version.size, "little")
+        view[bank : bank + row.parameters + len(launch.arguments)] = template.header + launch.arguments
+        _WORD.pack_into(view, bank + row.own_address, base + bank + row.own_address_bias)
+        _WORD.pack_into(view, bank + row.grid_id, issued.number)
+        self._methods += _launch_methods(base + qmd)
+        self.batch[base + qmd] = issued
+        self._end += size
+
+    def flush(self, *, marked: bool = False) -> None:
+        """Run what has been added, and wait. If `marked`, the channel then notes the time."""
+        entries = []
+        if self.batch:
+            methods = (self._set_up() if self._needs_set_up else b"") + protocol.WAIT + self._methods
+            assert self._staging.memory
+            self._staging.memory.view()[: len(methods)] = methods
+            entries += [self._channel.reset_entry, gpfifo_entry(self._staging.address, len(methods))]
+        entries += [self._channel.mark_entry] * marked
+        if not entries:
+            return
+        try:
+            self._needs_set_up &= not self.batch
+            self._channel.wait(self._channel.submit(_Batch(entries, self._name_fault)), None, self._pause)
+        except DeviceFault:
+            self._needs_set_up = True  # the channel has been started anew
+            assert self._workspace.memory
+            self._workspace.memory.write(0, memoryview(bytes(_WORKSPACE_BYTES)))
+            raise
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        self._methods, self._end, self.batch = bytearray(), _METHOD_BYTES, {}
+
+    def forget_kernels(self) -> None:
+        self._template.cache_clear()
+        self._code.clear()
+
+    def _set_up(self) -> bytes:
+        target, local = self._target, self._local.address if self._local else 0
+        return protocol.initialisation(
+            target, target.compute_class, target.spa_version, local, self._local_bytes
+        ).words
+
+    def _encode(self, shape: LaunchShape) -> _Template:
+        kernel, facts = shape.kernel, self._device.facts
+        address = self.code_address(kernel)
+        local_bytes = local_bytes_per_thread(kernel.stack)
+        if local_bytes > self._local_bytes:
+            size = local_backing_bytes(self._target, local_bytes, facts.tpc_count)
+            (self._local,) = self._device.allocate([Request(size, Usage.DATA)])
+            self._local_bytes, self._needs_set_up = local_bytes, True
+        banks = {
+            section.bank: ConstantBank(block.address, block.size)
+            for section, block in self._sections(kernel, address).items()
+            if section.bank is not None
+        }
+        extent = round_up(kernel.bank_extent, BANK_GRANULE)
+        x, y, z = map(floordiv, shape.grid, shape.cluster or (1, 1, 1))
+        descriptor = Descriptor(
+            program_address=address,
+            grid=(x, y, z),
+            cluster=shape.cluster,
+            block=shape.block,
+            registers=kernel.registers,
+            barriers=max(kernel.barriers, 1),
+            shared_bytes=block_shared_bytes(kernel.static_shared + shape.shared),
+            local_bytes=local_bytes,
+            prefetch_bytes=len(kernel.code),
+            banks={0: ConstantBank(0, extent), **banks},
+        )
+        header = header_bytes(
+            self._target,
+            block=shape.block,
+            grid=shape.grid,
+            dynamic_shared=shape.shared,
+            static_shared=kernel.static_shared,
+            cluster=shape.cluster,
+            grid_workspace=divmod(self._workspace.address * shape.cooperative, 1 << 32),
+            sm_count=facts.sm_count,
+            bank3_address=banks[_CONSTANT_DATA_BANK].address if _CONSTANT_DATA_BANK in banks else 0,
+        )
+        qmd = int.from_bytes(encode_qmd(descriptor, self._target), "little")
+        return _Template(qmd, header, round_up(extent, BLOCK_ALIGNMENT))
+
+
+_launch_methods = lru_cache(_KEPT_TEMPLATES)(protocol.launch)

@@ -1,0 +1,190 @@
+"""Carries out operations on the device, one at a time, and names what goes wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wholeprog.cuda.blocks import Block, BlockKind, BlockTable
+from wholeprog.cuda.dispatch import Dispatcher
+from wholeprog.cuda.host import HostProcess
+from wholeprog.cuda.modules import LoadedModule
+from wholeprog.cuda.operations import Allocate, Copy, Fill, Free, Launch, Rows, Timestamp
+from wholeprog.cuda.ordering import Issued
+from wholeprog.cuda.races import Party, StreamRaces, Use, touches_of_rows
+from wholeprog.cuda.reports import Reporter, describe_place, describe_work
+from wholeprog.device import RawFault
+from wholeprog.errors import DeviceFault
+from wholeprog.figures import published_figures
+from wholeprog.regions.kernel import KernelImage, Section
+from wholeprog.runtime.device import Device
+
+USE_AFTER_FREE = "use-after-free"
+_PIECE_BYTES = 1 << 24  # a multiple of every element's size
+_VERBS = {Use.READ: "read", Use.WRITE: "written", Use.ATOMIC: "updated atomically"}
+
+
+class Engine:
+    """The device, with the program's memory on it. Launches are batched; all else waits for them first.
+
+    Attributes:
+        owners: the module of each kernel that may be launched.
+        mirrored: the registered blocks whose device addresses the program has asked for.
+    """
+
+    def __init__(
+        self, device: Device, host: HostProcess, reporter: Reporter, pause: Callable[[int], None], check: bool
+    ) -> None:
+        self.device, self._host, self._reporter = device, host, reporter
+        self.blocks = BlockTable(device)
+        self.owners: dict[KernelImage, LoadedModule] = {}
+        self.mirrored: set[Block] = set()
+        self.dispatcher = Dispatcher(device, self._sections, self._name_fault, pause)
+        self._races = StreamRaces() if check else None
+        self._copying_nanoseconds = 0.0
+
+    def run(self, issued: Issued) -> None:
+        operation = issued.operation
+        if isinstance(operation, Launch):
+            if self.mirrored:
+                self._launch_with_mirrors(issued, operation)
+            else:
+                self.dispatcher.add(issued, operation)
+            return
+        self.dispatcher.flush(marked=isinstance(operation, Timestamp))
+        match operation:
+            case Copy(source=source, destination=destination):
+                self._use(issued, source, Use.READ)
+                self._use(issued, destination, Use.WRITE)
+                self.write(destination, operation.staged or self.read(source))
+                operation.staged = None
+                self._charge(destination.size, all(map(_is_on_device, (source, destination))))
+            case Fill(destination=destination, element=element):
+                self._use(issued, destination, Use.WRITE)
+                self._fill(destination, element)
+                self._charge(destination.size, True)
+            case Allocate(block=block):
+                if block.allocation is None:
+                    self.blocks.map(block)
+                self._use(issued, Rows(block, 0, block.size), Use.WRITE)
+            case Free(block=block):
+                self._use(issued, Rows(block, 0, block.size), Use.WRITE)
+                self.mirrored.discard(block)
+                self.blocks.free(block, operation.origin)
+                if self._races and not block.in_graph:
+                    self._races.forget(block)
+            case Timestamp():
+                operation.nanoseconds = self.device.channel.mark_nanoseconds + int(self._copying_nanoseconds)
+
+    def read(self, rows: Rows) -> bytearray:
+        data = bytearray(rows.size)
+        view, at = memoryview(data), 0
+        for start, size in rows.runs():
+            if rows.block and rows.block.kind is not BlockKind.REGISTERED:
+                rows.block.memory.read(start, view[at : at + size])
+            else:
+                self._host.read_into(_host_address(rows, start), view[at : at + size])
+            at += size
+        return data
+
+    def write(self, rows: Rows, data: bytes | bytearray) -> None:
+        view, at = memoryview(data), 0
+        for start, size in rows.runs():
+            if rows.block and rows.block.kind is not BlockKind.REGISTERED:
+                rows.block.memory.write(start, view[at : at + size])
+            else:
+                self._host.write(_host_address(rows, start), view[at : at + size])
+            at += size
+
+    def _fill(self, rows: Rows, element: bytes) -> None:
+        piece = element * (min(rows.size, _PIECE_BYTES) // len(element))
+        for start, size in rows.runs():
+            for at in range(0, size, len(piece)):
+                part = piece[: size - at]
+                self.write(Rows(rows.block, start + at, len(part)), part)
+
+    def _charge(self, size: int, on_device: bool) -> None:
+        """The host does the copying, so a modelled clock has to be told how long a GPU would take."""
+        if self.device.facts.modelled:
+            card = published_figures(self.device.target)
+            gbps = card.memory_gbps if on_device else card.link_gbps or card.memory_gbps
+            self._copying_nanoseconds += 1000 * card.launch_microseconds + size / gbps
+
+    def _launch_with_mirrors(self, issued: Issued, launch: Launch) -> None:
+        """Only the bytes that the kernel changed go back: the host may be writing others meanwhile."""
+        before = {block: self.read(Rows(block, 0, block.size)) for block in self.mirrored}
+        self.dispatcher.flush()
+        for block, data in before.items():
+            block.memory.write(0, memoryview(data))
+        self.dispatcher.add(issued, launch)
+        self.dispatcher.flush()
+        for block, data in before.items():
+            after = block.contents()
+            for start, stop in changed_ranges(data, after):
+                self.write(Rows(block, start, stop - start), after[start:stop])
+
+    def _sections(self, kernel: KernelImage, code_address: int) -> dict[Section, Block]:
+        return self.owners[kernel].sections_of(kernel, code_address)
+
+    def _use(self, issued: Issued, rows: Rows, use: Use) -> None:
+        if rows.block and rows.block.allocation is None:
+            place = describe_place(self._host, rows.block, rows.start)
+            message = f"{USE_AFTER_FREE}: {describe_work(self._host, issued)}\n  {place}"
+            raise DeviceFault(message, USE_AFTER_FREE)
+        if rows.block and self._races:
+            self._check(issued, rows.block, use, touches_of_rows(issued, rows))
+
+    def _check(self, issued: Issued, block: Block, use: Use, touched: NDArray[Any]) -> None:
+        assert self._races
+        for offset, *parties in self._races.add(issued, block, use, touched):
+            cause = (block.origin, frozenset(each.issued.operation.origin for each in parties))
+            if self._reporter.is_new(cause):
+                lines = [
+                    "stream-race: no event or synchronisation orders two uses of the same memory",
+                    describe_place(self._host, block, offset),
+                    *map(self._describe_party, parties),
+                ]
+                self._reporter.finding("\n  ".join(lines), cause)
+
+    def _describe_party(self, party: Party) -> str:
+        verb = {Allocate: "allocated", Free: "freed"}.get(type(party.issued.operation), _VERBS[party.use])
+        return f"{verb} by {describe_work(self._host, party.issued, party.pc)}"
+
+    def _name_fault(self, fault: RawFault) -> DeviceFault:
+        block = None if fault.address is None else self.blocks.nearest(fault.address)
+        kind = USE_AFTER_FREE if block and block.freed else fault.kind
+        lines = [f"{kind}: {fault.detail}", *self._whereabouts(fault)]
+        if fault.other:
+            lines.append(f"the other access: {fault.other.detail}")
+            lines += ["  " + line for line in self._whereabouts(fault.other)]
+        return DeviceFault("\n  ".join(lines), kind)
+
+    def _whereabouts(self, fault: RawFault) -> list[str]:
+        lines = []
+        if fault.address is not None and (block := self.blocks.nearest(fault.address)):
+            lines.append(describe_place(self._host, block, fault.address - block.address))
+        if fault.qmd is not None and (issued := self.dispatcher.batch.get(fault.qmd)):
+            assert isinstance(issued.operation, Launch)
+            code = self.dispatcher.code_address(issued.operation.shape.kernel)
+            lines.append("in " + describe_work(self._host, issued, fault.pc and fault.pc - code))
+        if fault.block:
+            lines.append(f"in block {fault.block}" + (f", thread {fault.thread}" if fault.thread else ""))
+        return [*lines, *filter(None, [fault.instruction])]
+
+
+def changed_ranges(before: bytes | bytearray, after: bytes | bytearray) -> list[list[int]]:
+    """The start and stop of each run of bytes that differ."""
+    differs = np.frombuffer(before, np.uint8) != np.frombuffer(after, np.uint8)
+    edges = np.flatnonzero(np.diff(differs, prepend=False, append=False))
+    return list(edges.reshape(-1, 2).tolist())
+
+
+def _is_on_device(rows: Rows) -> bool:
+    return rows.block is not None and rows.block.kind not in (BlockKind.PINNED, BlockKind.REGISTERED)
+
+
+def _host_address(rows: Rows, start: int) -> int:
+    return start + (rows.block.host_address or 0 if rows.block else 0)

@@ -1,0 +1,81 @@
+"""Builds our libcudart from libcudart.cpp, the table of calls, and NVIDIA's headers."""
+
+from __future__ import annotations
+
+import platform
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from cuda.pathfinder import find_nvidia_header_directory
+
+from wholeprog.cache import cache_key, cached
+from wholeprog.compiler.results import compiler_versions
+from wholeprog.cuda import server
+from wholeprog.cuda.abi import RUNTIME_MAJOR
+from wholeprog.cuda.api import CALLS
+from wholeprog.cuda.host import FRAMES
+from wholeprog.errors import CompileError
+
+RUNTIME_NAME, DRIVER_NAME = f"libcudart.so.{RUNTIME_MAJOR}", "libcuda.so.1"
+SOCKET_VARIABLE = "WHOLEPROG_EXEC_SOCKET"
+
+_HEADERS = ("cuda_runtime_api.h", "cuda.h", "cuda_gl_interop.h", "cuda_egl_interop.h", "cuda_vdpau_interop.h")
+_DECLARED = re.compile(r"CUDA(?:RT)?API +(cu\w+) *\(")
+_RENAMED = re.compile(r"(?m)^ *#define +cu\w+ +(?:__CUDA(?:RT)?_API_(PT[DS][SZ])\()?(cu\w+)")
+_NATIVE = {"cudaCreateChannelDesc"}
+
+
+def install(folder: Path) -> None:
+    """Put the library in a folder, under the names of both the runtime and the driver."""
+    constants = {
+        "FRAMES": FRAMES,
+        "SOCKET_VARIABLE": f'"{SOCKET_VARIABLE}"',
+        **{name: getattr(server, name) for name in ("ATTEND", "FINISH", "REFUSAL", "IN_HOST_FUNCTION")},
+    }
+    source = "".join(f"#define {name} {value}\n" for name, value in constants.items())
+    source += Path(__file__).with_name("libcudart.cpp").read_text()
+    calls = [f"{each.name} {each.arguments.size}" for each in CALLS]
+    key = cache_key(source, *calls, *compiler_versions(), platform.machine(), *platform.libc_ver())
+    (folder / RUNTIME_NAME).write_bytes(cached("cudart-1", key, lambda: _build(source)))
+    (folder / DRIVER_NAME).symlink_to(RUNTIME_NAME)
+
+
+def _exports(headers: str) -> Iterator[str]:
+    """A line for every function that the headers declare, so that any program can at least be loaded."""
+    renamed = _RENAMED.findall(headers)
+    suffixes = {name: f"_{suffix.lower()}" for suffix, name in renamed if suffix} | {
+        "__cudaLaunchKernel": "_ptsz"
+    }
+    answered = {each.name: (number, each.arguments.size // 8) for number, each in enumerate(CALLS)}
+    for name in sorted({*_DECLARED.findall(headers), *(name for _, name in renamed), *answered} - _NATIVE):
+        for symbol in {name, name + suffixes.get(name, "")}:
+            if name in answered:
+                number, words = answered[name]
+                yield f"FORWARD({symbol}, {name}, {number}, {server.PER_THREAD * (symbol != name)}, {words})"
+            else:
+                yield f"#undef {symbol}\nREFUSE({symbol})"
+
+
+def _build(source: str) -> bytes:
+    include = Path(find_nvidia_header_directory("cudart"))
+    headers = "".join((include / name).read_text() for name in _HEADERS)
+    with tempfile.TemporaryDirectory(prefix="wholeprog-") as folder:
+        Path(folder, "library.cpp").write_text("\n".join([source, *dict.fromkeys(_exports(headers)), ""]))
+        options = ["-std=c++17", "-w", "-shared", "-fPIC", "-pthread", f"-I{include}"]
+        linking = [f"-Wl,-soname,{RUNTIME_NAME},--default-symver", "-ldl"]
+        run_host_compiler([*options, "library.cpp", *linking, "-o", "library"], Path(folder))
+        return Path(folder, "library").read_bytes()
+
+
+def run_host_compiler(arguments: list[str], folder: Path) -> None:
+    try:
+        done = subprocess.run(
+            ["g++", *arguments], cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
+        )
+    except FileNotFoundError:
+        raise CompileError("exec needs g++, which is not on PATH") from None
+    if done.returncode:
+        raise CompileError(done.stderr.strip() or f"g++ ended with status {done.returncode}")

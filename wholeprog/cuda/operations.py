@@ -1,0 +1,118 @@
+"""What a stream or a graph can be given to do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from wholeprog.cuda.abi import Shape
+from wholeprog.cuda.blocks import Block, Origin
+from wholeprog.regions.kernel import KernelImage
+
+
+class LaunchShape(NamedTuple):
+    """All of a launch but its arguments."""
+
+    kernel: KernelImage
+    grid: Shape
+    block: Shape
+    shared: int
+    cluster: Shape | None = None
+    cooperative: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Launch:
+    """A kernel with its arguments, which are the bytes of bank 0 from the first parameter on.
+
+    `function` is the handle by which the program named the kernel.
+    """
+
+    origin: Origin
+    function: int
+    shape: LaunchShape
+    arguments: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """One side of a copy or a fill: `depth` layers of `height` rows of `width` bytes.
+
+    Attributes:
+        block: None for the program's pageable memory, and then `start` is an address, not an offset.
+    """
+
+    block: Block | None
+    start: int
+    width: int
+    height: int = 1
+    depth: int = 1
+    pitch: int = 0
+    layer_pitch: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.width * self.height * self.depth
+
+    @property
+    def end(self) -> int:
+        return self.start + (self.depth - 1) * self.layer_pitch + (self.height - 1) * self.pitch + self.width
+
+    def runs(self) -> Iterator[tuple[int, int]]:
+        """The start and length of each contiguous part, in order."""
+        if self.end - self.start == self.size:
+            yield self.start, self.size
+            return
+        for layer in range(self.depth):
+            for row in range(self.height):
+                yield self.start + layer * self.layer_pitch + row * self.pitch, self.width
+
+
+@dataclass(slots=True, eq=False)
+class Copy:
+    """A copy. `staged` holds a pageable source's bytes, which the program may change after the call."""
+
+    origin: Origin
+    source: Rows
+    destination: Rows
+    staged: bytearray | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Fill:
+    origin: Origin
+    destination: Rows
+    element: bytes
+
+
+@dataclass(slots=True, eq=False)
+class HostCall:
+    origin: Origin
+    function: int
+    arguments: tuple[int, ...]
+
+
+@dataclass(slots=True, eq=False)
+class Allocate:
+    """The point in a stream or a graph from which a block may be used."""
+
+    origin: Origin
+    block: Block
+
+
+@dataclass(slots=True, eq=False)
+class Free:
+    origin: Origin
+    block: Block
+
+
+@dataclass(slots=True, eq=False)
+class Timestamp:
+    """An event's record. `nanoseconds` is the device's time once the stream has reached it."""
+
+    origin: Origin
+    nanoseconds: int = 0
+
+
+Operation: TypeAlias = Launch | Copy | Fill | HostCall | Allocate | Free | Timestamp

@@ -1,0 +1,60 @@
+"""Which work comes before which: vector clocks over streams, events, graphs and the host's waits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import TypeAlias
+
+from wholeprog.cuda.operations import Operation
+
+# Operations are numbered from 1 as they are issued, and each joins a lane whose operations are all in order.
+# A clock holds, for each lane, the number of the last operation that is known to come before.
+Clock: TypeAlias = tuple[int, ...]
+START: Clock = (0,)
+
+
+def later(one: Clock, other: Clock) -> Clock:
+    """The clock that follows both."""
+    if len(one) == len(other) == 1:
+        return one if one > other else other
+    return tuple(map(max, zip_longest(one, other, fillvalue=0)))
+
+
+@dataclass(slots=True, eq=False)
+class Issued:
+    """An operation that the program has asked for. `place` names its stream or graph, for reports."""
+
+    operation: Operation
+    place: str
+    number: int
+    lane: int
+    clock: Clock
+
+    def follows(self, earlier: Issued) -> bool:
+        return earlier.lane < len(self.clock) and self.clock[earlier.lane] >= earlier.number
+
+
+class Lanes:
+    """Numbers operations and gives them clocks. Unless it is `exact`, it puts them all in one lane.
+
+    Attributes:
+        ends: the clock that follows everything issued so far.
+    """
+
+    def __init__(self, *, exact: bool) -> None:
+        self._exact = exact
+        self.count = 0
+        self.ends = START
+
+    def issue(self, operation: Operation, place: str, after: Clock) -> Issued:
+        """A lane is taken again once its end is known, so there are only as many as may overlap."""
+        self.count = number = self.count + 1
+        if not self._exact:
+            self.ends = (number,)
+            return Issued(operation, place, number, 0, self.ends)
+        known = (lane for lane, (seen, end) in enumerate(zip(after, self.ends, strict=False)) if seen == end)
+        lane = next(known, len(self.ends))
+        clock = later(after, (0,) * lane + (number,))
+        self.ends = later(self.ends, clock)
+        return Issued(operation, place, number, lane, clock)

@@ -1,0 +1,112 @@
+"""From what the user named to an executable that our libcudart can serve, or to the reason why not."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from elftools.common.exceptions import ELFError
+from elftools.elf.elffile import ELFFile
+
+from wholeprog.compiler import nvcc
+from wholeprog.compiler.options import parse_options
+from wholeprog.compiler.sources import decode, gather, printable, read_file
+from wholeprog.cuda.abi import RUNTIME_MAJOR
+from wholeprog.cuda.library import RUNTIME_NAME, run_host_compiler
+from wholeprog.encoding.targets import Target
+from wholeprog.errors import CompileError, FileError
+from wholeprog.regions.cubin.elf import ELF_MAGIC
+
+# NVIDIA's libraries that talk to its driver themselves, each with what to use in its place.
+_CLOSED_LIBRARIES = {
+    "cublas": ("cuBLAS", "a kernel of your own, CUTLASS, or wholeprog.kernels.matmul"),
+    "cudnn": ("cuDNN", "kernels of your own, or those of wholeprog.kernels"),
+    "cufft": ("cuFFT", "a kernel of your own"),
+    "cusparse": ("cuSPARSE", "a kernel of your own, or CUB"),
+    "cusolver": ("cuSOLVER", "a kernel of your own"),
+    "curand": ("cuRAND's host API", "its device API, from curand_kernel.h"),
+    "nccl": ("NCCL", "a build for one GPU"),
+}
+_CLOSED = "|".join(_CLOSED_LIBRARIES)
+_NEEDS_CLOSED = re.compile(
+    rf"\b({_CLOSED})(?!_kernel)\w*\.h: No such file"
+    rf"|undefined reference to .({_CLOSED})|cannot find -l({_CLOSED})"
+)
+# The wheels lack this header, which a recorded program needs.
+_STAND_INS = {
+    "cuda_profiler_api.h": "#pragma once\n#include <driver_types.h>\n"
+    'extern "C" cudaError_t cudaProfilerStart(void);\n'
+    'extern "C" cudaError_t cudaProfilerStop(void);\n'
+}
+_LINKED_ALREADY = ("-lcudart", "-lcuda")
+
+
+def _needs_closed_library(name: str, library: str) -> FileError:
+    title, instead = _CLOSED_LIBRARIES[library]
+    return FileError(
+        f"{name} needs {title}, which runs only on NVIDIA's driver. Build it without that, and use {instead}"
+    )
+
+
+def build(path: Path, target: Target, options: str | None, folder: Path) -> Path:
+    """Compile a .cu file, with line tables for reports, and link it to the library in `folder`."""
+    name, given = printable(path), parse_options(options)
+    text = decode(read_file(path), name)
+    sources = gather(name, text, path.absolute().parent, given.include_folders, given.preincludes)
+    linking = [word for word in given.passed if word.startswith(("-l", "-L"))]
+    defaults = ["-c", given.architecture(target), "-lineinfo", "-O2", "-Xcompiler=-g1"]
+    relaxed = ["--extended-lambda", "--expt-relaxed-constexpr", "-allow-unsupported-compiler"]
+    passed = [word for word in given.passed if word not in linking]
+    compiled = nvcc.build(sources, [*defaults, *relaxed, *passed], _STAND_INS)
+    program = folder / "program"
+    try:
+        if not compiled.succeeded:
+            raise CompileError(compiled.log)
+        program.with_suffix(".o").write_bytes(compiled.output)
+        libraries = [str(folder / RUNTIME_NAME), *(word for word in linking if word not in _LINKED_ALREADY)]
+        run_host_compiler([f"{program}.o", *libraries, "-pthread", "-o", str(program)], Path.cwd())
+    except CompileError as error:
+        if needed := _NEEDS_CLOSED.search(str(error)):
+            raise _needs_closed_library(name, next(filter(None, needed.groups()))) from None
+        raise CompileError(f"building {name} for {target} failed:\n{error}") from None
+    return program
+
+
+def locate(path: Path) -> Path:
+    """A program in the current folder or on PATH. A script is fine: whatever it starts is served."""
+    name = printable(path)
+    found = path if path.exists() else Path(shutil.which(path) or path)
+    try:
+        with found.open("rb") as file:
+            is_elf = file.read(len(ELF_MAGIC)) == ELF_MAGIC
+            if not os.access(found, os.X_OK):
+                raise FileError(f"{name} is neither a .cu file nor executable")
+            if is_elf:
+                _check_linking(name, ELFFile(file))
+    except OSError as error:
+        raise FileError(f"cannot run {name!r}: {error.strerror}") from None
+    except ELFError as error:
+        raise FileError(f"{name} is truncated or damaged: {error}") from None
+    return found.absolute()
+
+
+def _check_linking(name: str, elf: ELFFile) -> None:
+    tags = (tag for segment in elf.iter_segments("PT_DYNAMIC") for tag in segment.iter_tags("DT_NEEDED"))
+    needed = [tag.needed for tag in tags]
+    for library in needed:
+        if closed := re.match(rf"lib({_CLOSED})", library):
+            raise _needs_closed_library(name, closed[1])
+        if library.startswith("libcudart.so") and library != RUNTIME_NAME:
+            raise FileError(
+                f"{name} is linked to {library}, and exec serves CUDA {RUNTIME_MAJOR}: build it again"
+            )
+    # The static runtime is given away by the driver that it would open, if not by the program's kernels.
+    constants = elf.get_section_by_name(".rodata")
+    opens_driver = constants is not None and b"cudaErrorInsufficientDriver" in constants.data()
+    if RUNTIME_NAME not in needed and (opens_driver or elf.get_section_by_name(".nv_fatbin")):
+        raise FileError(
+            f"{name} has the static CUDA runtime inside it, which cannot be replaced. "
+            "Link it with `nvcc -cudart shared`, or give exec its .cu file"
+        )

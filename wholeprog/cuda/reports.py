@@ -1,0 +1,65 @@
+"""What exec says on standard error: faults and findings, in the terms of the program's own source."""
+
+from __future__ import annotations
+
+import sys
+
+from wholeprog.cuda.blocks import Block, BlockKind, Origin
+from wholeprog.cuda.host import HostProcess
+from wholeprog.cuda.operations import Launch
+from wholeprog.cuda.ordering import Issued
+from wholeprog.image.description import source_line
+
+
+class Reporter:
+    """Prints each message once, however often a loop repeats its cause.
+
+    Attributes:
+        failed: there has been a fault or a finding, so the exit status may not be 0.
+    """
+
+    def __init__(self) -> None:
+        self.failed = False
+        self._said: set[object] = set()
+
+    def is_new(self, cause: object) -> bool:
+        return cause not in self._said
+
+    def note(self, message: str, cause: object = None) -> None:
+        if self.is_new(cause or message):
+            self._said.add(cause or message)
+            print(f"wholeprog: {message}", file=sys.stderr, flush=True)
+
+    def finding(self, message: str, cause: object = None) -> None:
+        self.failed = True
+        self.note(message, cause)
+
+
+def describe_call(host: HostProcess, origin: Origin) -> str:
+    return origin.call + host.site(origin.frames)
+
+
+def describe_work(host: HostProcess, issued: Issued, pc: int | None = None) -> str:
+    """`pc` is the offset of an instruction in a launch's kernel."""
+    operation = issued.operation
+    if not isinstance(operation, Launch):
+        return f"{describe_call(host, operation.origin)}, in {issued.place}"
+    kernel = operation.shape.kernel
+    line = None if pc is None else source_line(kernel, pc)
+    inside = f", {line.file}:{line.line}" if line else "" if pc is None else f", PC {pc:#06x}"
+    return f"kernel {kernel.name}{inside}, launched{host.site(operation.origin.frames)} in {issued.place}"
+
+
+def describe_place(host: HostProcess, block: Block, offset: int) -> str:
+    if block.kind is BlockKind.MODULE:
+        name, start, size = max(
+            (each for each in block.variables if each[1] <= max(offset, 0)),
+            key=lambda each: each[1],
+            default=("a module's data", 0, block.size),
+        )
+        return f"at offset {offset - start} of {name}, which has {size} bytes"
+    freed = f", freed by {describe_call(host, block.freed)}" if block.freed else ""
+    return (
+        f"at offset {offset} of {block.name}, which has {block.size} bytes "
+        f"(from {describe_call(host, block.origin)}{freed})"
+    )
