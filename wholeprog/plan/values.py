@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from wholeprog.dlpack import host_array
 from wholeprog.dtypes import DType as DType
 from wholeprog.dtypes import checked_dtype as checked_dtype
 from wholeprog.dtypes import integer_range as integer_range
@@ -20,7 +21,7 @@ from wholeprog.errors import PlanError
 
 def as_array(value: Any, what: str) -> NDArray[Any]:
     try:
-        array = np.asarray(value)
+        array = host_array(value)
     except (TypeError, ValueError) as error:
         raise PlanError(f"{what} is not an array: {error}") from None
     if array.dtype.kind == "f" and isinstance(value, list | tuple):
