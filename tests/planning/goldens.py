@@ -5,6 +5,7 @@ import zipfile
 import numpy as np
 
 import wholeprog as wp
+from tests.support.golden_text import write_golden
 from tests.support.images import TABLES, tables_of
 from tests.support.toolkit import FIXTURES, MAIN_TARGETS
 
@@ -54,8 +55,8 @@ def cases(target):
     }
 
 
-def golden_path(target):
-    return FIXTURES / "golden" / f"{target}.zip"
+def golden_path(target, name):
+    return FIXTURES / "golden" / target / f"{name}.txt"
 
 
 def write_tables(path, images):
@@ -73,6 +74,5 @@ def read_tables(path, name):
 
 if __name__ == "__main__":
     for each in MAIN_TARGETS:
-        write_tables(
-            golden_path(each), {name: plan.realize(each, **how) for name, (plan, how) in cases(each).items()}
-        )
+        for name, (plan, options) in cases(each).items():
+            write_golden(golden_path(each, name), plan.realize(each, **options))

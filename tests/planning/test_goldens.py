@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.planning.goldens import cases, golden_path, read_tables
+from tests.planning.goldens import cases, golden_path
+from tests.support.golden_text import golden_text, read_golden, tables_from
 from tests.support.images import assert_same_tables, tables_of
 from tests.support.toolkit import ROOT
 from wholeprog.image.verify import verify_image
@@ -15,9 +16,15 @@ from wholeprog.image.verify import verify_image
 def test_tables_are_byte_exact(name, target):
     plan, options = cases(target)[name]
     image = plan.realize(target, **options)
-    assert_same_tables(image, *read_tables(golden_path(target), name))
+    assert_same_tables(image, *read_golden(golden_path(target, name)))
     assert verify_image(image) == []
     assert tables_of(plan.realize(target, image.layout, options.get("dispatch"))) == tables_of(image)
+
+
+def test_the_text_of_a_golden_accounts_for_every_byte(target):
+    plan, options = cases(target)["spilled"]
+    image = plan.realize(target, **options)
+    assert tables_from(golden_text(image)) == tables_of(image)
 
 
 def test_a_mismatch_is_reported_by_field():
