@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from functools import cache
+from math import prod
 from typing import Any
 
-from construct import Array, Default, Int32ul, Int64ul, Padding, Struct
+from construct import Array, Default, Float32l, Int32ul, Int64ul, Padding, Struct
 
 from wholeprog.encoding.offsets import byte_offsets
 from wholeprog.encoding.targets import (
@@ -35,7 +36,12 @@ _MEMBERS: dict[str, tuple[Any, Any]] = {
     "scratch_end": (Int32ul, 0),
     "scratch_start": (Int32ul, 0),
     "memory_descriptor": (Int64ul, 0),
+    "grid_workspace": (Array(2, Int32ul), (0, 0)),
+    "printf_ring": (Int64ul, 0),
+    "failure_log": (Int64ul, 0),
+    "cluster_launch": (Int32ul, 0),
     "cluster_dim": (_XYZ, (1, 1, 1)),
+    "cluster_inverse": (Array(3, Float32l), (1, 1, 1)),
     "cluster_count": (_XYZ, (0, 0, 0)),
     "cluster_blocks": (Int32ul, 1),
 }
@@ -43,7 +49,9 @@ _MIRRORED = (
     "scratch_end",
     "scratch_start",
     "dynamic_shared",
+    "grid_workspace",
     "cluster_dim",
+    "cluster_inverse",
     "cluster_count",
     "cluster_blocks",
 )
@@ -82,19 +90,26 @@ def header_bytes(
     grid: tuple[int, int, int],
     dynamic_shared: int,
     static_shared: int = 0,
-    **others: int,
+    cluster: tuple[int, int, int] | None = None,
+    **others: Any,
 ) -> bytes:
     """The header of one launch. With no clusters, each block is a cluster of its own."""
     # The reserved KiB stands before the kernel's shared memory, or else after it.
     last_kib = block_shared_bytes(static_shared + dynamic_shared) - RESERVED_SHARED_BYTES
     scratch = 0 if target.shared_base else last_kib
+    shape = cluster or (1, 1, 1)
     values = {
         "block_dim": block,
         "grid_dim": grid,
-        "cluster_count": grid,
+        "cluster_launch": int(cluster is not None),
+        "cluster_dim": shape,
+        "cluster_inverse": [1 / size for size in shape],
+        "cluster_count": [blocks // size for blocks, size in zip(grid, shape, strict=True)],
+        "cluster_blocks": prod(shape),
         "dynamic_shared": dynamic_shared,
         "scratch_start": scratch,
         "scratch_end": scratch + _SCRATCH_BYTES,
+        **others,
     }
     mirrors = {name + MIRROR_SUFFIX: value for name, value in values.items()}
-    return bytes(header_layout(target).build({"sm_count": target.sm_count, **values, **mirrors, **others}))
+    return bytes(header_layout(target).build({"sm_count": target.sm_count, **values, **mirrors}))

@@ -44,6 +44,7 @@ class Bank0:
         own_address: holds the device address of bank 0 + `own_address_bias`, for `__grid_constant__`.
         scratch_start: holds where, in the reserved KiB of shared memory, cooperative groups keep their state.
         grid_workspace: holds the address of a cooperative launch's barrier, upper word first.
+        printf_ring: this and `failure_log` are wholeprog's own, in words that compiled code does not read.
         cluster_launch: holds 1 for a launch in clusters; `cluster_inverse` holds 1 / shape as three f32.
         cluster_mirror: code subtracts this, times SR_CgaSize, from some of the offsets.
     """
@@ -65,6 +66,8 @@ class Bank0:
     memory_descriptor: int
     parameters: int
     grid_workspace: int
+    printf_ring: int
+    failure_log: int
     cluster_launch: int | None = None
     cluster_inverse: int | None = None
     cluster_dim: int | None = None
@@ -183,6 +186,8 @@ SM86 = Target(
         memory_descriptor=0x118,
         parameters=0x160,
         grid_workspace=0x8C,
+        printf_ring=0x150,
+        failure_log=0x158,
     ),
 )
 
@@ -232,6 +237,8 @@ SM90 = Target(
         memory_descriptor=0x208,
         parameters=0x210,
         grid_workspace=0x44,
+        printf_ring=0x1F0,
+        failure_log=0x1F8,
         cluster_launch=0x140,
         cluster_inverse=0x150,
         cluster_dim=0x144,
@@ -280,6 +287,8 @@ SM121 = Target(
         memory_descriptor=0x358,
         parameters=0x380,
         grid_workspace=0x254,
+        printf_ring=0x310,
+        failure_log=0x318,
         cluster_launch=0x36C,
         cluster_inverse=0x2B0,
         cluster_dim=0x2A0,

@@ -1,4 +1,4 @@
-"""Whether a kernel can be launched with a given block and shared size."""
+"""Whether a kernel can be launched with a given block, cluster and shared size."""
 
 from __future__ import annotations
 
@@ -31,3 +31,18 @@ def check_launch(
         raise PlanError(
             f"{kernel.name} needs a stack of {kernel.stack} bytes; the limit is {MAX_STACK_BYTES}"
         )
+
+
+def cluster_of(
+    kernel: KernelImage, target: Target, asked: tuple[int, int, int] | None
+) -> tuple[int, int, int] | None:
+    """The shape of a launch's clusters, from its kernel or from the launch itself. None if it has none."""
+    if asked and kernel.cluster not in (None, asked):
+        raise PlanError(f"the cluster is {asked}, and {kernel.name} requires {kernel.cluster}")
+    cluster = asked or kernel.cluster
+    if cluster is None or (prod(cluster) == 1 and not target.max_cluster_blocks):
+        return None
+    if prod(cluster) > target.max_cluster_blocks:
+        limit = f"allows {target.max_cluster_blocks}" if target.max_cluster_blocks else "has no clusters"
+        raise PlanError(f"the cluster {cluster} has {prod(cluster)} blocks, and {target} {limit}")
+    return cluster

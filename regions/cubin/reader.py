@@ -140,8 +140,7 @@ class _Reader:
         signature = signature_of(symbol.name)
         linked = self.linker.link(self.elf.section_of(symbol))
         info = linked.parts[0][1].info
-        _refuse_clusters(info)
-        required_block, largest_block = info.last(Attribute.REQNTID, 3), info.last(Attribute.MAX_THREADS, 3)
+        largest_block = info.last(Attribute.MAX_THREADS, 3)
         barriers = max(_barriers(function) for _, function in linked.parts)
         stack = stack_bytes(linked.code, self.stacks.get(symbol.number, 0), self.extra_stack)
         return KernelImage(
@@ -155,9 +154,8 @@ class _Reader:
             stack=_at_most(stack, targets.MAX_STACK_BYTES, "bytes of stack"),
             parameters=with_types(_parameters(info, self.target), signature.types),
             sections=self._sections(symbol),
-            required_block=(required_block[0], required_block[1], required_block[2])
-            if required_block
-            else None,
+            required_block=_shape(info, Attribute.REQNTID),
+            cluster=_shape(info, Attribute.CTA_PER_CLUSTER),
             max_threads=math.prod(largest_block) if largest_block else None,
             lines=tuple(self._lines(linked)),
             branch_targets=tuple(_branch_targets(linked)),
@@ -223,10 +221,11 @@ def _branch_targets(linked: Linked) -> Iterator[tuple[int, tuple[int, ...]]]:
             at = end
 
 
-def _refuse_clusters(info: Records) -> None:
-    cluster = info.last(Attribute.CTA_PER_CLUSTER, 3)
-    if cluster and math.prod(cluster) != 1:
-        raise PlanError(f"it requires clusters of {cluster} blocks, and launches have no clusters")
+def _shape(info: Records, attribute: Attribute) -> tuple[int, int, int] | None:
+    sizes = info.last(attribute, 3)
+    if sizes and not all(sizes):
+        raise damaged(f"attribute {attribute:#x} gives the shape {sizes}")
+    return (sizes[0], sizes[1], sizes[2]) if sizes else None
 
 
 def _at_most(value: int, limit: int, what: str) -> int:

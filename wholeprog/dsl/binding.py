@@ -7,8 +7,6 @@ from collections import Counter
 from copy import copy
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from wholeprog.dsl.buffers import Buffer
 from wholeprog.dsl.expressions import Requirement
 from wholeprog.dsl.iterations import OpenRepeat, adjust, first_value
@@ -114,6 +112,7 @@ class Binder:
             block_yz=form.block_yz,
             bank_extent=form.extent,
             parameters=tuple.__new__(ParameterBlock, (form.start, data, pointers, runtime, ())),
+            **launch.form.grouping,
         )
         for word in launch.varying:
             if word.value.indices:
@@ -201,12 +200,7 @@ class Binder:
 
 def _check_same(one: BufferDeclaration, other: BufferDeclaration) -> None:
     """Declarations that agree in everything are one buffer."""
-    if one.contents is None or other.contents is None:
-        same_start = one.contents is other.contents and one.required == other.required
-    else:
-        same_start = np.array_equal(
-            one.contents.reshape(-1).view(np.uint8), other.contents.reshape(-1).view(np.uint8)
-        )
+    same_start = one.starts_as(other)
     if (one.dtype, one.shape, one.scratch) != (other.dtype, other.shape, other.scratch) or not same_start:
         detail = "" if same_start else ", which start with different contents"
         raise PlanError(

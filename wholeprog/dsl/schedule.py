@@ -21,7 +21,7 @@ from wholeprog.dsl.buffers import Buffer, View
 from wholeprog.dsl.expressions import Expression, Requirement
 from wholeprog.encoding.targets import MAX_BLOCK, MAX_GRID, Target
 from wholeprog.errors import PlanError, PlanWarning
-from wholeprog.plan.templates import checked_extents
+from wholeprog.plan.templates import checked_extents, checked_grouping
 from wholeprog.plan.trees import checked_nesting, checked_parts
 from wholeprog.plan.values import DType
 from wholeprog.regions.kernel import KernelImage, Parameter
@@ -62,8 +62,9 @@ class Launchable(Protocol):
 class Form:
     """A kernel with one block and shared size. Its launches share a region, and the work of checking."""
 
-    def __init__(self, kernel: Launchable, block: Any, shared: Any) -> None:
+    def __init__(self, kernel: Launchable, block: Any, shared: Any, grouping: dict[str, Any]) -> None:
         self.kernel = kernel
+        self.grouping = grouping  # the template's fields for clusters and cooperation, if they were given
         self.block = checked_extents(block, MAX_BLOCK, f"the block of {kernel.name}")
         self.shared = checked_integer(shared, f"the dynamic shared size of {kernel.name}", 0)
         self.parameters = kernel.parameters
@@ -101,11 +102,18 @@ class Launch(Schedule):
 
 
 def launch(
-    kernel: Launchable, args: Sequence[Any], grid: Any, block: Any, shared: Any, name: str | None
+    kernel: Launchable,
+    args: Sequence[Any],
+    grid: Any,
+    block: Any,
+    shared: Any,
+    name: str | None,
+    cluster: Any = None,
+    cooperative: bool | None = None,
 ) -> Launch:
     """Plans hold thousands of these, so usual arguments take a short path. The rest go to `encode`."""
     made = Launch()
-    made.form = form = _form(kernel, block, shared)
+    made.form = form = _form(kernel, block, shared, cluster, cooperative)
     made.name = kernel.name if name is None else checked_identity(name, f"a launch of {kernel.name}")
     if type(grid) is int and 0 < grid <= _MAX_GRID_X:
         made.grid = (grid, 1, 1)
@@ -154,14 +162,17 @@ def _warn(doubts: list[str], form: Form, position: int) -> None:
         warnings.warn(f"{form.argument_name(position)}: {doubts.pop(0)}", PlanWarning, stacklevel=4)
 
 
-def _form(kernel: Launchable, block: Any, shared: Any) -> Form:
+def _form(kernel: Launchable, block: Any, shared: Any, cluster: Any, cooperative: Any) -> Form:
     # 256.0 and True equal integers as keys, so anything but plain integers is checked first.
     if type(block) is not int or type(shared) is not int:
         block = checked_extents(block, MAX_BLOCK, f"the block of {kernel.name}")
         shared = checked_integer(shared, f"the dynamic shared size of {kernel.name}", 0)
-    form = kernel._forms.get((block, shared))
+    plain = cluster is None and cooperative is None
+    grouping = {} if plain else checked_grouping(cluster, cooperative, kernel.name)
+    key = (block, shared) if plain else (block, shared, *grouping.values())
+    form = kernel._forms.get(key)
     if form is None:
-        form = kernel._forms[block, shared] = Form(kernel, block, shared)
+        form = kernel._forms[key] = Form(kernel, block, shared, grouping)
     return form
 
 

@@ -13,7 +13,7 @@ from wholeprog.encoding import methods
 from wholeprog.encoding.bank0 import header_layout
 from wholeprog.encoding.gpfifo import segment_of
 from wholeprog.encoding.offsets import byte_offsets
-from wholeprog.encoding.sass import disassemble
+from wholeprog.encoding.sass import decode, format_instruction
 from wholeprog.encoding.targets import INSTRUCTION_BYTES
 from wholeprog.errors import PlanError
 from wholeprog.image.description import local_backing_bytes
@@ -185,11 +185,15 @@ class Dump:
         sizes = {member.name: member.sizeof() for member in layout.subcons}
         for name, offset in byte_offsets(layout).items():
             if sizes[name] == 3 * _WORD:
+                dtype = np.dtype(np.float32) if name.startswith("cluster_inverse") else None
                 yield from (
-                    Parameter(offset + _WORD * at, _WORD, f"{name}.{axis}") for at, axis in enumerate("xyz")
+                    Parameter(offset + _WORD * at, _WORD, f"{name}.{axis}", dtype)
+                    for at, axis in enumerate("xyz")
                 )
             else:
-                yield Parameter(offset, sizes[name], name, pointer=name.endswith("address"))
+                yield Parameter(
+                    offset, sizes[name], name, pointer=name.endswith(("address", "_ring", "_log"))
+                )
         for position, each in enumerate(self.kernel_of(ordinal).parameters):
             name = f"argument {position}" + (f" ({each.name})" if each.name else "")
             yield Parameter(each.offset, each.size, name, each.dtype, each.pointer)
@@ -277,7 +281,8 @@ class Dump:
     def instruction(self, kernel: KernelSymbol, offset: int) -> Entry:
         word = bytes(self.code_bytes(kernel)[offset : offset + INSTRUCTION_BYTES])
         try:
-            text = disassemble(word, self.image.target).strip().splitlines()[-1].strip()
-        except (PlanError, IndexError):
+            instruction = decode(int.from_bytes(word, "little"), self.image.target, offset)
+            text = format_instruction(instruction, self.image.target, offset=offset)
+        except PlanError:
             text = ""
         return Entry(offset, f"instruction {offset:#06x}", int.from_bytes(word, "little"), text)

@@ -18,6 +18,7 @@ from wholeprog.image.image import Image
 from wholeprog.image.sites import Offsets
 from wholeprog.image.symbols import Anchor, Role, TableName
 from wholeprog.image.verify_batches import batch_problems
+from wholeprog.qmd.codec import CLUSTER_FIELDS
 from wholeprog.qmd.versions import BANK_COUNT, QMD_ALIGNMENT, qmd_version
 from wholeprog.regions import KernelImage, find_hazards
 from wholeprog.regions.cubin import Cubin
@@ -233,6 +234,8 @@ class _Launches:
             (offset,) = header_offsets(self._target, member)
             for at, axis in enumerate("xyz"):
                 read, launched = self._word(offset + 4 * at) & 0xFFFF_FFFF, self._column(f"{quantity}_{axis}")
+                if quantity == "grid" and self._target.max_cluster_blocks:  # The QMD's grid counts clusters.
+                    launched = launched * np.maximum(self._column(CLUSTER_FIELDS[at]), 1)
                 message = f"{quantity} {axis} is {{}} in bank 0 and {{}} in the QMD"
                 yield from self._flag("limit", read != launched, message, read, launched)
 

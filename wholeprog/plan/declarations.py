@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from wholeprog.dtypes import DType, checked_dtype, is_float, is_integer
 from wholeprog.errors import PlanError
-from wholeprog.plan.values import DType, checked_dtype, converted, is_float, is_integer
+from wholeprog.plan.values import byte_view, converted
 from wholeprog.validation import checked_identity, checked_integer
 
 MAX_DIMENSIONS = 32
@@ -32,6 +33,7 @@ class BufferDeclaration:
 
     Attributes:
         contents: a private read-only copy of `init`, or None if it starts as zeros or must be supplied.
+        fill: one element's bytes, where `init` is a number. `contents` then repeats it, and takes no room.
         scratch: it holds only intermediate results, so `run` does not read it back.
     """
 
@@ -39,33 +41,49 @@ class BufferDeclaration:
     dtype: DType
     shape: tuple[int, ...]
     contents: NDArray[Any] | None = field(repr=False)
+    fill: bytes
     required: bool
     scratch: bool
 
     def __init__(self, name: str, dtype: Any, shape: Any, init: Any = 0, *, scratch: bool = False) -> None:
         what = f"buffer {checked_identity(name, 'a buffer')!r}"
         dtype, shape = checked_dtype(dtype, what), checked_shape(shape, what)
-        contents = None
+        contents, fill = None, b""
         if init is not None and not (isinstance(init, int) and init == 0):
             array = converted(init, dtype, what)
             if array.ndim and array.shape != shape:
                 raise PlanError(f"{what} has the shape {shape}, and its init has the shape {array.shape}")
             if array.ndim or any(array.tobytes()):
                 try:
-                    contents = np.broadcast_to(array, shape).copy()
+                    contents = np.broadcast_to(array.copy(), shape)
                 except (MemoryError, ValueError) as error:
                     size = prod(shape) * dtype.itemsize
                     raise PlanError(
                         f"the host has no room for the {size:,} bytes of the init of {what}"
                     ) from error
-                contents.flags.writeable = False
+                fill = b"" if array.ndim else array.tobytes()
         vars(self).update(
-            name=name, dtype=dtype, shape=shape, contents=contents, required=init is None, scratch=scratch
+            name=name,
+            dtype=dtype,
+            shape=shape,
+            contents=contents,
+            fill=fill,
+            required=init is None,
+            scratch=scratch,
         )
 
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
+
+    def starts_as(self, other: BufferDeclaration) -> bool:
+        """Whether the two start with the same bits, or must both be supplied."""
+        if self.contents is None or other.contents is None:
+            return self.contents is other.contents and self.required == other.required
+        if self.fill and other.fill:
+            return self.fill == other.fill
+        ours, theirs = (byte_view(np.ascontiguousarray(each)) for each in (self.contents, other.contents))
+        return np.array_equal(ours, theirs)
 
 
 @dataclass(frozen=True, init=False)

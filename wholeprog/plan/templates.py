@@ -26,6 +26,14 @@ def checked_extents(extents: Any, limits: tuple[int, int, int], what: str) -> tu
     return x, y, z
 
 
+def checked_grouping(cluster: Any, cooperative: Any, what: str) -> dict[str, Any]:
+    """A template's `cluster` and `cooperative` fields, which say how its blocks work together."""
+    if not isinstance(cooperative, bool | None):
+        raise PlanError(f"cooperative= of {what} is True, False or None, not {cooperative!r}")
+    shape = None if cluster is None else checked_extents(cluster, MAX_GRID, f"the cluster of {what}")
+    return {"cluster": shape, "cooperative": cooperative}
+
+
 @dataclass(frozen=True, eq=False, init=False)
 class LaunchTemplate:
     """Code address, prefetch size, block X, registers and shared memory come from the region after placement,
@@ -35,6 +43,8 @@ class LaunchTemplate:
         source: the launch's name in manifests, profiles and faults.
         region: the region's canonical address.
         bank_extent: bytes of constant bank 0, rounded up to 16.
+        cluster: the shape of its clusters, where its kernel does not fix one. `grid` still counts blocks.
+        cooperative: whether all its blocks must be resident at once. None leaves that to its kernel's code.
     """
 
     source: str
@@ -43,6 +53,8 @@ class LaunchTemplate:
     block_yz: tuple[int, int]
     bank_extent: int
     parameters: ParameterBlock
+    cluster: tuple[int, int, int] | None = None
+    cooperative: bool | None = None
 
     def __init__(
         self,
@@ -54,6 +66,8 @@ class LaunchTemplate:
         patches: Iterable[Patch] = (),
         block_y: int = 1,
         block_z: int = 1,
+        cluster: int | tuple[int, ...] | None = None,
+        cooperative: bool | None = None,
     ) -> None:
         what = f"launch {checked_identity(source, 'a launch')!r}"
         extent = checked_integer(bank_extent, f"the bank extent of {what}", 1, MAX_BANK_BYTES)
@@ -68,6 +82,7 @@ class LaunchTemplate:
             block_yz=checked_extents((1, block_y, block_z), MAX_BLOCK, f"the block of {what}")[1:],
             bank_extent=extent,
             parameters=parameters,
+            **checked_grouping(cluster, cooperative, what),
         )
 
     def with_patches(self, patches: Iterable[Patch], source: str | None = None) -> LaunchTemplate:
@@ -81,6 +96,8 @@ class LaunchTemplate:
             patches=patches,
             block_y=block_y,
             block_z=block_z,
+            cluster=self.cluster,
+            cooperative=self.cooperative,
         )
 
 

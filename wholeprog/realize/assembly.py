@@ -100,6 +100,7 @@ def _description(
         label_recipe=label_recipe,
         batches=geometry.batches.symbols(),
         passes=geometry.batches.passes,
+        residency=geometry.launches.residency(),
     )
 
 

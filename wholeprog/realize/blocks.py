@@ -89,11 +89,18 @@ class ParameterBlocks:
             grid=(0, 0, 0),
             dynamic_shared=kind.region.shared,
             static_shared=kind.kernel.static_shared,
+            cluster=kind.cluster,
             bank3_address=0 if bank3 is None else self._placed.anchors[bank3],
         )
         blocks[:, : len(header)] = np.frombuffer(header, np.uint8)
-        for offset in header_offsets(target, "grid_dim", "cluster_count"):
-            blocks[:, offset : offset + 12] = self._launches.grids[kind.leaves].view(np.uint8)
+        for member, grids in (
+            ("grid_dim", self._launches.grids),
+            ("cluster_count", self._launches.cluster_grids),
+        ):
+            for offset in header_offsets(target, member):
+                blocks[:, offset : offset + 12] = grids[kind.leaves].view(np.uint8)
+        for offset, shift, anchor in self._service_words(kind):
+            blocks.view("<u4")[:, offset // 4] = (self._placed.anchors[anchor] >> shift) & 0xFFFF_FFFF
 
         start = templates[0].parameters.start + kind.shift
         data = b"".join([template.parameters.data for template in templates])
@@ -104,6 +111,12 @@ class ParameterBlocks:
             start, rows = len(header), rows[:, len(header) - start :]
         blocks[:, start : start + rows.shape[1]] = rows
         return blocks
+
+    def _service_words(self, kind: Kind) -> Iterator[tuple[int, int, int]]:
+        """The offset, shift and anchor of each 32-bit word of the header that locates a service."""
+        for service in kind.services:
+            for offset, shift in service.words(self._placed.target):
+                yield offset, shift, self._geometry.code.anchors[service.section]
 
     def _bank3_anchor(self, kind: Kind) -> int | None:
         section = banks_of(kind.kernel).get(_CONSTANT_DATA_BANK)
@@ -154,16 +167,19 @@ class ParameterBlocks:
         for kind in self._launches.kinds:
             if (bank3 := self._bank3_anchor(kind)) is not None:
                 yield from self._anchored(kind.leaves, self._row.bank3_address, WORD_BYTES, bank3)
+            for offset, shift, anchor in self._service_words(kind):
+                yield from self._anchored(kind.leaves, offset, 4, anchor, shift)
         leaves, offsets, anchors = self._pointers
         for anchor, members in grouped(anchors):
             yield from self._anchored(leaves[members], offsets[members], WORD_BYTES, anchor)
 
     def _anchored(
-        self, leaves: Offsets, offsets: ArrayLike, size: int, anchor: int
+        self, leaves: Offsets, offsets: ArrayLike, size: int, anchor: int, shift: int = 0
     ) -> Iterator[AnchoredSites]:
         for sites in self._sites(leaves, offsets):
             yield from (
-                AnchoredSites(table, part, size, anchor) for table, part in self._geometry.in_tables(sites)
+                AnchoredSites(table, part, size, anchor, shift)
+                for table, part in self._geometry.in_tables(sites)
             )
 
     def _sites(self, leaves: Offsets, offsets: ArrayLike) -> Iterator[Sites]:
@@ -204,9 +220,11 @@ def _check_header_patches(template: LaunchTemplate, kind: Kind) -> None:
         grid=template.grid,
         dynamic_shared=kind.region.shared,
         static_shared=kind.kernel.static_shared,
+        cluster=kind.cluster,
     )
     changing = [offset for offset, _ in parameters.changed_at_load()]
     changing += header_offsets(target, "grid_id", "own_address", "bank3_address")
+    changing += (offset for service in kind.services for offset, _ in service.words(target))
     for offset, size in parameters.spans:
         given = parameters.data[offset - parameters.start :][:size]
         unknowable = any(other // WORD_BYTES == offset // WORD_BYTES for other in changing)

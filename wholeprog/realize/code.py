@@ -15,10 +15,12 @@ from wholeprog.regions.region import REGION_ALIGNMENT
 
 
 class Code:
-    """Attributes:
-    offsets: of each kernel in the program table. Regions that share a kernel share its code.
-    sections: each with the first kernel that reaches it.
-    anchors: of the sections, which follow the plan's buffers among the image's storages.
+    """The kernels that a plan launches, packed, and the data that they reach.
+
+    Attributes:
+        offsets: of each kernel in the program table. Regions that share a kernel share its code.
+        sections: each with the first kernel that reaches it. Those of services come last.
+        anchors: of the sections, which follow the plan's buffers among the image's storages.
     """
 
     def __init__(self, launches: Launches) -> None:
@@ -33,6 +35,10 @@ class Code:
             self.size = self.offsets[kernel] + len(kernel.code)
             for section in kernel.sections:
                 self.sections.setdefault(section, kernel)
+        self._services = {each.section: each for kind in launches.kinds for each in kind.services}
+        for kind in launches.kinds:
+            for service in kind.services:
+                self.sections.setdefault(service.section, kind.kernel)
         first = Anchor.FIRST_STORAGE + len(plan.buffers)
         self.anchors = {section: first + number for number, section in enumerate(self.sections)}
         self.local_bytes = max((local_bytes_per_thread(kernel.stack) for kernel in self.offsets), default=0)
@@ -69,7 +75,7 @@ class Code:
         )
 
     def section_name(self, section: Section) -> str:
-        return f"{self.sections[section].name}:{section.name}"
+        return section.name if section in self._services else f"{self.sections[section].name}:{section.name}"
 
     def storage(self, section: Section, anchors: Sequence[int]) -> Storage:
         """The section with its relocations applied. `anchors` has every anchor's value."""
@@ -92,6 +98,7 @@ class Code:
             bytes(contents),
             tuple(pointers),
             section.bank,
+            host_reads=section in self._services and self._services[section].host_reads,
         )
 
 

@@ -6,21 +6,24 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.encoding.targets import MAX_BANK_BYTES, round_up
+from wholeprog.encoding.targets import MAX_BANK_BYTES, block_shared_bytes, resident_blocks, round_up
 from wholeprog.errors import PlanError
 from wholeprog.image.sites import Offsets, Sites
+from wholeprog.image.symbols import Residency
 from wholeprog.plan.launches import Append, Concurrent, LaunchSchedule, One, Repeat
 from wholeprog.plan.plan import TypedPlan
 from wholeprog.plan.templates import LaunchTemplate
 from wholeprog.plan.trees import flattened
 from wholeprog.realize.outline import Loop, Outline, Stream, grouped, numbered
 from wholeprog.regions.kernel import KernelImage
-from wholeprog.regions.limits import check_launch
+from wholeprog.regions.limits import check_launch, cluster_of
 from wholeprog.regions.region import Region
+from wholeprog.regions.services import GRID_WORKSPACE, Service, services_of
 
 BLOCK_ALIGNMENT = 256
 
@@ -32,6 +35,8 @@ class Kind:
     Attributes:
         shift: what lowering adds to the offsets of parameters.
         extent: of bank 0, on the plan's target.
+        cluster: the shape of its clusters, which the QMD's grid then counts.
+        services: the memory that the planner supplies to it.
     """
 
     leaves: Offsets
@@ -40,6 +45,13 @@ class Kind:
     block: tuple[int, int, int]
     shift: int
     extent: int
+    cluster: tuple[int, int, int] | None
+    services: tuple[Service, ...]
+
+    @property
+    def cooperative(self) -> bool:
+        """All its blocks must be resident at once, so it may overlap no other launch."""
+        return GRID_WORKSPACE in self.services
 
 
 class Launches:
@@ -58,7 +70,15 @@ class Launches:
             self._outline(plan.launches, root, 0)
 
         keys = [
-            (each.region, each.block_yz, each.bank_extent, each.parameters.start, len(each.parameters.data))
+            (
+                each.region,
+                each.block_yz,
+                each.bank_extent,
+                each.parameters.start,
+                len(each.parameters.data),
+                each.cluster,
+                each.cooperative,
+            )
             for each in self.templates
         ]
         self.kind_numbers = numbered(keys)[1]
@@ -91,6 +111,7 @@ class Launches:
             kernel, authored = region.realized(target), region.authored
             block = (region.block_x, *template.block_yz)
             check_launch(kernel, target, block, region.shared)
+            cluster = cluster_of(kernel, target, template.cluster)
             shift = kernel.target.bank0.parameters - authored.target.bank0.parameters
             if template.bank_extent < (end := max(authored.bank_extent, kernel.bank_extent - shift)):
                 raise PlanError(
@@ -101,7 +122,11 @@ class Launches:
                 raise PlanError(f"bank 0 has {extent} bytes on {target}, and the limit is {MAX_BANK_BYTES}")
         except PlanError as error:
             raise PlanError(f"launch {template.source!r}: {error}") from error
-        return Kind(leaves, region, kernel, block, shift, extent)
+        services = services_of(kernel)
+        if template.cooperative is not None:
+            others = tuple(each for each in services if each is not GRID_WORKSPACE)
+            services = (GRID_WORKSPACE, *others) if template.cooperative else others
+        return Kind(leaves, region, kernel, block, shift, extent, cluster, services)
 
     def kind_of(self, leaf: int) -> Kind:
         return self.kinds[int(self.kind_numbers[leaf])]
@@ -110,6 +135,35 @@ class Launches:
     def grids(self) -> NDArray[np.uint32]:
         sizes = chain.from_iterable([template.grid for template in self.templates])
         return np.fromiter(sizes, np.uint32, 3 * len(self.templates)).reshape(-1, 3)
+
+    @cached_property
+    def cluster_grids(self) -> NDArray[np.uint32]:
+        """For each leaf, its grid in clusters. With no clusters, each block is one."""
+        grids = self.grids.copy()
+        for kind in (kind for kind in self.kinds if kind.cluster):
+            grids[kind.leaves], leftover = np.divmod(
+                self.grids[kind.leaves], np.array(kind.cluster, np.uint32)
+            )
+            for leaf in kind.leaves[leftover.any(axis=1)]:
+                raise PlanError(
+                    f"launch {self.templates[leaf].source!r}: the grid {self.templates[leaf].grid} counts "
+                    f"blocks, and is not a whole number of clusters of {kind.cluster}"
+                )
+        return grids
+
+    def residency(self) -> Residency | None:
+        """The cooperative launch that needs the most SMs, once the target is known to have as many."""
+        found = []
+        for kind in (kind for kind in self.kinds if kind.cooperative):
+            kernel = kind.kernel
+            shared = block_shared_bytes(kernel.static_shared + kind.region.shared)
+            per_sm = resident_blocks(
+                self.plan.target, prod(kind.block), kernel.registers, shared, kernel.barriers
+            )
+            leaf = int(kind.leaves[self.grids[kind.leaves].prod(axis=1, dtype=np.uint64).argmax()])
+            found.append(Residency(self.templates[leaf].source, prod(self.grids[leaf].tolist()), per_sm))
+            found[-1].check(self.plan.target.sm_count)
+        return max(found, key=lambda each: each.blocks / each.blocks_per_sm, default=None)
 
     @cached_property
     def block_offsets(self) -> Offsets:
@@ -121,12 +175,17 @@ class Launches:
 
     @cached_property
     def may_overlap_next(self) -> NDArray[np.bool_] | None:
-        """For each ordinal, whether the next is in another branch of a Concurrent. None if none is."""
+        """For each ordinal, whether the next is in another branch of a Concurrent, and neither is
+        cooperative. None if there are no branches.
+        """
         if not self._branch_ends:
             return None
         flags = np.zeros(self.count, np.bool_)
         for loop, ends in self._branch_ends.items():
             Sites(np.array(ends), self.ordinals.dims(loop)).words(flags.view(np.uint8), 1).write(1)
+        for kind in (kind for kind in self.kinds if kind.cooperative):
+            for sites, _ in self.ordinals.sites(kind.leaves):
+                flags[sites.offsets()] = flags[sites.offsets() - 1] = False
         return flags
 
 

@@ -84,5 +84,7 @@ class Placed:
 
 def _storage(buffer: BufferDeclaration, address: int, pinned: bool) -> Storage:
     role = Role.INPUT if buffer.required else Role.SCRATCH if buffer.scratch else Role.BUFFER
-    contents = b"" if buffer.contents is None else byte_view(buffer.contents)
-    return Storage(buffer.name, role, address, buffer.dtype, buffer.shape, contents, pinned=pinned)
+    contents = b"" if buffer.contents is None or buffer.fill else byte_view(buffer.contents)
+    return Storage(
+        buffer.name, role, address, buffer.dtype, buffer.shape, contents, fill=buffer.fill, pinned=pinned
+    )

@@ -60,7 +60,7 @@ class QmdRecords:
         records = np.frombuffer(encoded, np.uint8).reshape(-1, self._slot)[launches.kind_numbers].reshape(-1)
         if len(records):
             for axis, name in enumerate(("grid_x", "grid_y", "grid_z")):
-                self._column(records, self._version[name]).write(launches.grids[:, axis, None])
+                self._column(records, self._version[name]).write(launches.cluster_grids[:, axis, None])
             addresses = launches.blocks.offsets + self._placed.block_base
             self._column(records, self._bank0).add(addresses[:, None] >> self._bank0.shift)
             if self._successors is not None:
@@ -79,6 +79,7 @@ class QmdRecords:
             program_address=anchors[Anchor.PROGRAM] + code.offsets[kernel],
             grid=(0, 0, 0),
             block=kind.block,
+            cluster=kind.cluster,
             registers=kernel.registers,
             barriers=max(kernel.barriers, 1),
             shared_bytes=block_shared_bytes(kernel.static_shared + kind.region.shared),
