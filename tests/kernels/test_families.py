@@ -58,7 +58,7 @@ def test_every_size(entry, dtype, device, subtests):
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: f"{entry.operation}-{entry.name}")
 def test_every_option(entry, device):
     dtype = np.dtype(np.float32) if np.dtype(np.float32) in entry.dtypes else entry.dtypes[0]
-    for flavour in range(1, 6):
+    for flavour in range(1, 9):
         verify_entry(
             entry, dtype, case_for(entry.operation, dtype, shapes_for(entry, dtype)[0], flavour), device
         )

@@ -119,8 +119,8 @@ MISTAKES = {
     "b is float16 but a is float32": lambda: kernels.add(buffer(2), buffer(2, dtype=np.float16), buffer(2)),
     "softmax takes float16, float32, float64": lambda: kernels.softmax(integers(2), integers(2)),
     "the limit is 2,000,000,000": lambda: kernels.fill(buffer(2**31)),
-    "activation is 'tanh'; it must be one of": lambda: kernels.bias_activation(
-        buffer(2), buffer(2), buffer(2), activation="tanh"
+    "activation is 'mish'; it must be one of": lambda: kernels.bias_activation(
+        buffer(2), buffer(2), buffer(2), activation="mish"
     ),
     "'relu' needs floating-point": lambda: kernels.matvec(
         integers(2, 2), integers(2), integers(2), activation="relu"

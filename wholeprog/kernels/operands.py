@@ -15,7 +15,7 @@ from wholeprog.dsl.buffers import View, scratch
 from wholeprog.dsl.expressions import Expression, Scalar
 from wholeprog.dsl.schedule import Schedule, declare
 from wholeprog.errors import PlanError
-from wholeprog.kernels.dtypes import BF16, PACK_BYTES, U8, WORDS, DType, listing, wide
+from wholeprog.kernels.dtypes import BF16, I32, PACK_BYTES, U8, WORDS, DType, listing, wide
 from wholeprog.kernels.strided import Strided, may_repeat_elements
 from wholeprog.plan.values import converted
 
@@ -136,6 +136,13 @@ class Call:
         elif not isinstance(value, Expression):
             self.refuse(f"{name} is {value!r:.60}; it must be a number, a wp.Scalar or an index expression")
 
+    def count(self, name: str, value: Number | None, most: int) -> Number:
+        """How much of an axis is in use: all of it by default. The kernel clamps a run-time value."""
+        if isinstance(value, Expression):
+            self.number(name, value, I32)
+            return value
+        return most if value is None else self.integer(name, value, 0, most)
+
     def pair(self, name: str, value: object) -> tuple[Any, Any]:
         """A constant option of two numbers."""
         items = listed(value)
@@ -206,7 +213,7 @@ def width_for(dtype: DType, views: Iterable[View | None], *lengths: int, most: i
     """The elements that a thread may move at once: a pack if views are aligned and lengths whole, or 1."""
     width = most or PACK_BYTES // dtype.itemsize
     aligned = all(
-        view.alignment >= min(width * dtype.itemsize, PACK_BYTES) for view in views if view is not None
+        view.alignment >= min(width * view.dtype.itemsize, PACK_BYTES) for view in views if view is not None
     )
     return width if aligned and all(length % width == 0 for length in lengths) else 1
 

@@ -17,7 +17,7 @@ from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import DType
 from wholeprog.kernels.selection import OPERATIONS, Entry, Operation, Request, recorded_requests, setting
 
-_TRAITS = ("transpose_a", "transpose_b", "causal")
+_TRAITS = ("transpose_a", "transpose_b", "causal", "mixed")
 
 
 def entries(operation: str | None = None, dtype: DTypeLike | None = None) -> list[Entry]:
@@ -35,7 +35,8 @@ def select(
 
     Args:
         shape: the operation's sizes, such as (m, n, k). `wholeprog kernels` lists them.
-        traits: the options under which a tuned winner is filed: "transpose_a", "transpose_b" or "causal".
+        traits: the options under which a tuned winner is filed: "transpose_a", "transpose_b", "causal", or
+            "mixed" for a product of float32 and a 16-bit dtype.
     """
     return find(operation).select(request_for(operation, dtype, shape, traits))[0]
 

@@ -85,15 +85,44 @@ ACTIVATIONS = {
     "gelu": lambda x: x * scipy.special.ndtr(x),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
     "silu": lambda x: x * scipy.special.expit(x),
+    "relu6": lambda x: np.clip(x, 0, 6),
+    "sigmoid": scipy.special.expit,
+    "tanh": np.tanh,
+    "hardswish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
 }
 
 
+def activation_for(draw, flavour):
+    names = ["gelu_tanh", None, "relu", "gelu", "silu", "relu6", "hardswish", "sigmoid", "tanh"]
+    return pick(names, flavour) if draw.floating else None
+
+
+MIXED_FLAVOURS = (21, 22)
+
+
+def factors(draw, flavour, *shapes):
+    """Beside a 16-bit factor, one may be float32."""
+    widened = MIXED_FLAVOURS.index(flavour) if flavour in MIXED_FLAVOURS else None
+    return [
+        draw(*shape).astype(wide(draw.dtype) if at == widened else draw.dtype)
+        for at, shape in enumerate(shapes)
+    ]
+
+
 def epilogue(draw, flavour, product):
-    """Options for a bias and an activation, and the product after them."""
-    bias = draw(product.shape[-1]) if flavour % 3 != 2 else None
-    activation = pick(["gelu_tanh", None, "relu", "gelu", "silu"], flavour) if draw.floating else None
-    expected = ACTIVATIONS[activation](product if bias is None else product + exact(bias))
-    return {"bias": bias, "activation": activation}, draw.out(expected)
+    """Options that follow a product, and the result after them."""
+    options = {"activation": activation_for(draw, flavour)}
+    if flavour % 3 != 2:
+        options["bias"] = draw(product.shape[-1]).astype(wide(draw.dtype) if flavour == 6 else draw.dtype)
+    if flavour in (3, 5, 6, 22):
+        options["residual"] = draw(*product.shape).astype(wide(draw.dtype) if flavour == 5 else draw.dtype)
+    if (
+        flavour in (4, 7, 8) and draw.floating
+    ):  # which also keeps a long sum from swamping a bounded activation
+        options["scale"] = 0.125
+    terms = (exact(options[name]) for name in ("bias", "residual") if name in options)
+    expected = ACTIVATIONS[options["activation"]](sum(terms, product * options.get("scale", 1)))
+    return options, Out(wide(draw.dtype) if flavour in (4, 5, 21) else draw.dtype, expected)
 
 
 @case("add multiply", SIZES)
@@ -140,8 +169,8 @@ MATRICES = [
 @case("bias_activation", MATRICES)
 def biased(name, draw, flavour, rows, columns):
     x = draw(rows, columns)
-    options, out = epilogue(draw, flavour * 3, exact(x))
-    return Case(x, options.pop("bias"), out, ulps=4, **options)
+    bias, name = draw(columns), activation_for(draw, flavour)
+    return Case(x, bias, draw.out(ACTIVATIONS[name](exact(x) + exact(bias))), ulps=4, activation=name)
 
 
 @case("outer", MATRICES)
@@ -208,7 +237,7 @@ PRODUCTS += [(65, 65, 17), (129, 129, 33), (264, 200, 520)]
 
 
 def product(draw, flavour, batch_a, batch_b, m, n, k):
-    a, b = draw(*batch_a, m, k), draw(*batch_b, k, n)
+    a, b = factors(draw, flavour, (*batch_a, m, k), (*batch_b, k, n))
     transpose_a, transpose_b = pick(list(itertools.product((False, True), repeat=2)), flavour)
     options, out = epilogue(draw, flavour, exact(a) @ exact(b))
     stored = a.mT if transpose_a else a, b.mT if transpose_b else b
@@ -235,7 +264,8 @@ def batched_matmul(name, draw, flavour, batch, *sizes):
     [(300, 1032), (0, 8), (8, 0), (1, 1), (7, 5), (17, 129), (129, 17), (257, 33), (2056, 776)],
 )
 def vector_product(name, draw, flavour, rows, columns):
-    operands = (draw(rows, columns), draw(columns)) if name == "matvec" else (draw(rows), draw(rows, columns))
+    shapes = [(rows, columns), (columns,)] if name == "matvec" else [(rows,), (rows, columns)]
+    operands = factors(draw, flavour, *shapes)
     options, out = epilogue(draw, flavour, np.matmul(*map(exact, operands)))
     return Case(*operands, out, ulps=32, **options)
 

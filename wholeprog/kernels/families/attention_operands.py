@@ -130,12 +130,9 @@ def checked_attention(
     inner_sequences, strides = _with_two_batch_axes(call, batch, strides)
 
     scale = 1 / math.sqrt(max(sizes["depth"], 1)) if scale is None else scale
-    length = sizes["keys"] if length is None or isinstance(length, View) else length
+    length = call.count("length", None if isinstance(length, View) else length, sizes["keys"])
     call.number("scale", scale, wide(dtype))
-    call.number("length", length, I32)
     call.number("offset", offset, I32)
-    if not isinstance(length, Expression):
-        call.integer("length", length, 0, sizes["keys"])
     if not causal and (stored_offset is not None or isinstance(offset, Expression) or offset):
         given = offset if stored_offset is None else stored_offset
         call.refuse(f"offset is {given!r}, which shifts the causal mask; pass causal=True too")

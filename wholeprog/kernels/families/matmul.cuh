@@ -1,8 +1,8 @@
 // What both matrix products share: their arguments, and which tile of the output a block computes.
 #pragma once
-#include "activation.cuh"
+#include "epilogue.cuh"
 
-// PRODUCT in matmul.py has this layout. A stride is the elements from one matrix of a batch to the next.
+// _PRODUCT in matmul.py has this layout. A stride is the elements from one matrix of a batch to the next.
 struct Product {
     int m, n, k, a_stride, b_stride, activation;
 };

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule
-from wholeprog.kernels.dtypes import F16, NUMBERS, DType, widths, wrapping
-from wholeprog.kernels.families.epilogue import activation_code
-from wholeprog.kernels.families.matvec import MATVEC, VECMAT, matvec, vecmat
-from wholeprog.kernels.operands import Call, record, width_for
+from wholeprog.kernels.dtypes import F16, HALVES, NUMBERS, DType, widths, wrapping
+from wholeprog.kernels.families.epilogue import ProductCall, checked_product, factor_types
+from wholeprog.kernels.families.matvec import MATVEC, VECMAT, matrix_times_vector, vector_times_matrix
+from wholeprog.kernels.operands import Number, record, width_for
 from wholeprog.kernels.selection import Entry, Operation, Request, at_most
 from wholeprog.kernels.variants import Template, Variant, blocks
 
@@ -23,11 +24,17 @@ _QUAD = 4
 _EITHER = (False, True)
 
 
+def _needs_one_dtype(request: Request) -> str | None:
+    return "tensor cores multiply two operands of one dtype" if "mixed" in request.traits else None
+
+
 @dataclass(frozen=True)
 class _Tiling:
-    """Attributes:
-    depth: the steps of k in a slab; None for tensor cores.
-    least_tiles: with fewer than this, a smaller tile keeps more SMs busy.
+    """The part of the output that a block computes, and how.
+
+    Attributes:
+        depth: the steps of k in a slab; None for tensor cores.
+        least_tiles: with fewer than this, a smaller tile keeps more SMs busy.
     """
 
     m: int
@@ -43,11 +50,21 @@ class _Tiling:
     def width(self, dtype: DType) -> int:
         return _QUAD if self.depth else widths(dtype)[1]
 
-    def variants(self, dtype: DType, *choices: object) -> list[Variant]:
+    def has_plain_kernel(self, dtype: DType) -> bool:
+        return self.depth is not None or dtype == F16
+
+    def kernel(self, a: DType, b: DType, plain: bool, *choices: object) -> Variant:
         """`choices` are whether each operand is transposed, and the width."""
         if self.depth is None:
-            return _TENSOR.each(self.m, *choices)
-        return _TILED.each(wrapping(dtype), self.m, self.n, self.depth, self.threads, *choices)
+            return _TENSOR(self.m, *choices) if plain else _TENSOR.general(a, self.m, *choices)
+        choices = self.m, self.n, self.depth, self.threads, *choices
+        return _TILED(wrapping(a), *choices) if plain else _TILED.general(wrapping(a), wrapping(b), *choices)
+
+    def variants(self, dtype: DType) -> list[Variant]:
+        forms = [(a, b, False) for a, b in factor_types(dtype) if self.depth or a == b]
+        forms += [(dtype, dtype, True)] * self.has_plain_kernel(dtype)
+        choices = itertools.product(forms, _EITHER, _EITHER, (1, self.width(dtype)))
+        return [self.kernel(*form, *rest) for form, *rest in choices]
 
     def entry(self, name: str) -> Entry:
         def suits(request: Request) -> bool:
@@ -61,18 +78,20 @@ class _Tiling:
             name,
             self.dtypes,
             summary,
-            lambda t: self.variants(t, _EITHER, _EITHER, (1, self.width(t))),
+            self.variants,
+            limit=_needs_one_dtype if self.depth is None else lambda _: None,
             suits=suits,
         )
 
 
 _TILINGS = {
-    "tensor_128x128": _Tiling(128, 128, None, 256, (F16,), least_tiles=96),
-    "tensor_64x64": _Tiling(64, 64, None, 128, (F16,), least_tiles=0),
+    "tensor_128x128": _Tiling(128, 128, None, 256, HALVES, least_tiles=96),
+    "tensor_64x64": _Tiling(64, 64, None, 128, HALVES, least_tiles=0),
     "tiled_128x128": _Tiling(128, 128, 8, 128, tuple(t for t in NUMBERS if t.itemsize <= 4), least_tiles=96),
     "tiled_64x64": _Tiling(64, 64, 16, 128, NUMBERS, least_tiles=48),
     "tiled_32x64": _Tiling(32, 64, 16, 128, NUMBERS, least_tiles=0),
 }
+_SMALLEST = _TILINGS["tiled_32x64"]
 _ENTRIES = [tiling.entry(name) for name, tiling in _TILINGS.items()]
 _VECTOR = Entry(
     "vector",
@@ -94,13 +113,34 @@ def matmul(
     transpose_b: bool = False,
     bias: View | None = None,
     activation: str | None = None,
+    scale: Number | None = None,
+    residual: View | None = None,
+    rows: Number | None = None,
+    in_place: bool = False,
     using: str | None = None,
 ) -> Schedule:
-    """out = activation(a @ b + bias), with one bias for each column.
+    """out = activation(scale * a @ b + bias + residual), rounded once.
 
-    With `transpose_a`, `a` is stored as (k, m); with `transpose_b`, `b` is stored as (n, k).
+    Where `a` or `b` is float16 or bfloat16, each of the other operands may have that dtype or be float32.
+
+    Args:
+        transpose_a: `a` is stored as (k, m).
+        transpose_b: `b` is stored as (n, k).
+        bias: one for each column.
+        residual: has the shape of `out`. With `in_place` it may be `out` itself.
+        rows: only this many rows of `out` are computed, and the rest are left alone. It may vary at run time.
     """
-    return _product(_MATMUL, a, b, out, transpose_a, transpose_b, bias, activation, using)
+    product = checked_product(
+        "matmul",
+        {"a": a, "b": b},
+        out,
+        bias=bias,
+        activation=activation,
+        scale=scale,
+        residual=residual,
+        in_place=in_place,
+    )
+    return _by_tiles(_MATMUL, product, transpose_a, transpose_b, rows, using)
 
 
 def batched_matmul(
@@ -112,27 +152,38 @@ def batched_matmul(
     transpose_b: bool = False,
     bias: View | None = None,
     activation: str | None = None,
+    scale: Number | None = None,
+    residual: View | None = None,
+    rows: Number | None = None,
+    in_place: bool = False,
     using: str | None = None,
 ) -> Schedule:
     """`matmul` over the leading axes. An operand with only two axes is shared by the whole batch."""
-    return _product(_BATCHED_MATMUL, a, b, out, transpose_a, transpose_b, bias, activation, using)
+    product = checked_product(
+        "batched_matmul",
+        {"a": a, "b": b},
+        out,
+        bias=bias,
+        activation=activation,
+        scale=scale,
+        residual=residual,
+        in_place=in_place,
+    )
+    return _by_tiles(_BATCHED_MATMUL, product, transpose_a, transpose_b, rows, using)
 
 
-def _product(
+def _by_tiles(
     operation: Operation,
-    a: View,
-    b: View,
-    out: View,
+    product: ProductCall,
     transpose_a: bool,
     transpose_b: bool,
-    bias: View | None,
-    activation: str | None,
+    rows: Number | None,
     using: str | None,
 ) -> Schedule:
-    call = Call(operation.name, {"a": a, "b": b, "bias": bias}, {"out": out}, optional=["bias"])
+    call, dtype = product.call, product.dtype
+    a, b, out = (call.views[name] for name in ("a", "b", "out"))
     call.flags(transpose_a=transpose_a, transpose_b=transpose_b)
     transpose_a, transpose_b = bool(transpose_a), bool(transpose_b)
-    dtype = call.dtype()
     batched = operation is _BATCHED_MATMUL
     many_a, many_b = (batched and len(view.shape) > 2 for view in (a, b))
     sizes = call.match(
@@ -142,18 +193,18 @@ def _product(
         bias="n",
     )
     batch, m, n, k = sizes.get("batch", 1), sizes["m"], sizes["n"], sizes["k"]
-    traits = ["transpose_a"] * transpose_a + ["transpose_b"] * transpose_b
+    wanted_rows = call.count("rows", rows, m)
+    traits = ["transpose_a"] * transpose_a + ["transpose_b"] * transpose_b + ["mixed"] * product.mixed
     entry = operation.choose(dtype, (batch, m, n, k) if batched else (m, n, k), using, traits)
-    code = activation_code(call, activation, dtype)
     if not out.size:
         return call.nothing()
-    if entry == "vector" and transpose_b:
-        return matvec(b, a.reshape(k), out.reshape(n), bias=bias, activation=activation)
-    if entry == "vector":
-        return vecmat(a.reshape(k), b, out.reshape(n), bias=bias, activation=activation)
+    if entry == "vector" and rows is None:
+        return matrix_times_vector(product, b, a) if transpose_b else vector_times_matrix(product, a, b)
 
-    tiling = _TILINGS[entry]
+    tiling = _TILINGS.get(entry, _SMALLEST)  # the vector kernels cannot leave their one row alone
     width = width_for(dtype, call.views.values(), a.shape[-1], b.shape[-1], n, most=tiling.width(dtype))
-    (kernel,) = tiling.variants(dtype, transpose_a, transpose_b, width)
-    product = record(_PRODUCT, m, n, k, m * k * many_a, k * n * many_b, code)
-    return kernel.launch(a, b, bias, out, product, grid=tiling.tiles(m, n) * batch, block=tiling.threads)
+    plain = product.plain and rows is None and tiling.has_plain_kernel(dtype)
+    kernel = tiling.kernel(a.dtype, b.dtype, plain, transpose_a, transpose_b, width)
+    shape = record(_PRODUCT, m, n, k, m * k * many_a, k * n * many_b, product.activation)
+    arguments = (call.views.get("bias"), out, shape) if plain else (shape, wanted_rows, *product.epilogue)
+    return kernel.launch(a, b, *arguments, grid=tiling.tiles(m, n) * batch, block=tiling.threads)

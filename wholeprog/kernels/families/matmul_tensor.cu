@@ -1,4 +1,4 @@
-// A half-precision matrix product on tensor cores, accumulated in single precision.
+// A product of 16-bit floats on tensor cores, accumulated in single precision.
 //
 // A block computes a square tile, and each warp half its height by 32 columns. The next panels are copied
 // asynchronously while the present ones are multiplied.
@@ -10,21 +10,20 @@
 constexpr int DEPTH = 32;
 constexpr int WARP_N = 32;
 
-template <int TILE, bool TRANSPOSE_A, bool TRANSPOSE_B, int WIDTH>
-__global__ void __launch_bounds__(2 * TILE)
-    matmul_tensor(const __half* __restrict__ a, const __half* __restrict__ b, const __half* __restrict__ bias,
-                  __half* __restrict__ out, Product product) {
-    constexpr int THREADS = 2 * TILE, WARP_M = TILE / 2;
-    constexpr int FRAGMENTS_M = WARP_M / FRAGMENT, FRAGMENTS_N = WARP_N / FRAGMENT;
+// Only the first `rows` rows of each matrix are computed.
+template <int TILE, bool TRANSPOSE_A, bool TRANSPOSE_B, int WIDTH, class T, class Epilogue>
+INLINE void multiply(const T* a, const T* b, const Product& product, int rows, const Epilogue& epilogue) {
+    constexpr int THREADS = 2 * TILE, WARP_M = TILE / 2, PITCH = WARP_N + 8;
     __shared__ union {
         struct {
-            Panel<__half, TILE, DEPTH, !TRANSPOSE_A> a;
-            Panel<__half, TILE, DEPTH, TRANSPOSE_B> b;
+            Panel<T, TILE, DEPTH, !TRANSPOSE_A> a;
+            Panel<T, TILE, DEPTH, TRANSPOSE_B> b;
         } panels[2];
-        float results[THREADS / WARP][FRAGMENT][WARP_N + 8];
+        float results[THREADS / WARP][FRAGMENT][PITCH];
     } shared;
 
     const Placement<TILE, TILE> tile(product);
+    if (tile.row >= rows) return;
     const int m = product.m, n = product.n, k = product.k;
     const int lane = lane_index(), warp = threadIdx.x / WARP;
     const int warp_row = warp % 2 * WARP_M, warp_column = warp / 2 * WARP_N;
@@ -34,51 +33,52 @@ __global__ void __launch_bounds__(2 * TILE)
     const auto start_copies = [&](int buffer, int done) {
         if (done >= k) return;
         shared.panels[buffer].a.template copy<THREADS, WIDTH>(a + (TRANSPOSE_A ? done * m : done),
-                                                              TRANSPOSE_A ? m : k, m - tile.row, k - done);
+                                                              TRANSPOSE_A ? m : k, rows - tile.row, k - done);
         shared.panels[buffer].b.template copy<THREADS, WIDTH>(b + (TRANSPOSE_B ? done : done * n),
                                                               TRANSPOSE_B ? k : n, n - tile.column, k - done);
     };
 
-    Sums sums[FRAGMENTS_M][2 * FRAGMENTS_N] = {};
+    WarpTile<T, WARP_M, WARP_N> sums;
     start_copies(0, 0);
     for (int done = 0, buffer = 0; done < k; done += DEPTH, buffer ^= 1) {
         await_copies();
         __syncthreads();
         start_copies(buffer ^ 1, done + DEPTH);
-#pragma unroll
-        for (int step = 0; step < DEPTH; step += FRAGMENT) {
-            Fragment right[FRAGMENTS_N];
-#pragma unroll
-            for (int j = 0; j < FRAGMENTS_N; j++)
-                right[j] = shared.panels[buffer].b.fragment(warp_column + j * FRAGMENT, step);
-#pragma unroll
-            for (int i = 0; i < FRAGMENTS_M; i++) {
-                const Fragment left = shared.panels[buffer].a.fragment(warp_row + i * FRAGMENT, step);
-#pragma unroll
-                for (int j = 0; j < FRAGMENTS_N; j++) multiply_add<__half>(&sums[i][2 * j], left, right[j]);
-            }
-        }
+        sums.template multiply<DEPTH>(shared.panels[buffer].a, warp_row, shared.panels[buffer].b,
+                                      warp_column);
     }
     __syncthreads();
 
-    // Sums pass through shared memory, so that each lane stores eight neighbouring halves.
+    // Sums pass through shared memory, so that each lane stores four neighbouring ones and each row is whole
+    // sectors.
     auto& results = shared.results[warp];
 #pragma unroll
-    for (int i = 0; i < FRAGMENTS_M; i++) {
-#pragma unroll
-        for (int j = 0; j < 2 * FRAGMENTS_N; j++) {
-            const float* values = sums[i][j].values;
-            pack_at<2>(&results[lane / 4][8 * j + lane % 4 * 2]) = {values[0], values[1]};
-            pack_at<2>(&results[lane / 4 + 8][8 * j + lane % 4 * 2]) = {values[2], values[3]};
-        }
+    for (int i = 0; i < sums.DOWN; i++) {
+        sums.template spread<PITCH>(i, results[0]);
         __syncwarp();
 #pragma unroll 1
-        for (int line = lane / 4; line < FRAGMENT; line += 8) {
-            const int row = tile.row + warp_row + i * FRAGMENT + line, column = lane % 4 * CHUNK;
-            if (row >= m) break;
-            finish<WIDTH>(out + (tile.matrix * m + row) * n, tile.column + warp_column + column, n,
-                          load<CHUNK>(&results[line][column]), bias, product.activation);
+        for (int line = lane / 8; line < FRAGMENT; line += 4) {
+            const int row = tile.row + warp_row + i * FRAGMENT + line, column = lane % 8 * 4;
+            if (row >= rows) break;
+            epilogue.template put<WIDTH>((tile.matrix * m + row) * n, tile.column + warp_column + column, n,
+                                         load<4>(&results[line][column]));
         }
         __syncwarp();
     }
+}
+
+template <int TILE, bool TRANSPOSE_A, bool TRANSPOSE_B, int WIDTH>
+__global__ void __launch_bounds__(2 * TILE)
+    matmul_tensor(const __half* __restrict__ a, const __half* __restrict__ b, const __half* __restrict__ bias,
+                  __half* __restrict__ out, Product product) {
+    multiply<TILE, TRANSPOSE_A, TRANSPOSE_B, WIDTH>(a, b, product, product.m,
+                                                    PlainEpilogue<__half>{bias, out, product.activation});
+}
+
+template <class T, int TILE, bool TRANSPOSE_A, bool TRANSPOSE_B, int WIDTH, class Real = float>
+__global__ void __launch_bounds__(2 * TILE, 1)
+    matmul_tensor_general(const T* __restrict__ a, const T* __restrict__ b, Product product, int rows,
+                          EPILOGUE_PARAMETERS) {
+    multiply<TILE, TRANSPOSE_A, TRANSPOSE_B, WIDTH>(a, b, product, min(rows, product.m),
+                                                    GENERAL_EPILOGUE(T, T));
 }

@@ -1,17 +1,14 @@
 // A register-tiled matrix product.
 //
-// A block of 16 x (THREADS / 16) threads computes a tile. It walks along k in slabs, which it fetches
-// into registers one step ahead and keeps in two shared buffers, so one barrier a slab is enough. A thread's
-// rows and columns come in fours, each one shared-memory load, spaced so that those loads do not conflict.
+// A block walks along k in slabs, which it fetches into registers one step ahead and keeps in two shared
+// buffers, so one barrier a slab is enough.
 #include "matmul.cuh"
+#include "register_tiles.cuh"
 
-constexpr int QUAD = 4;
-constexpr int THREADS_ACROSS = 16;
-
-// One operand's slabs: TILE lines (rows of a, or columns of b) by DEPTH steps of k. ALONG_K says that k is
-// the contiguous axis in global memory; in shared memory it never is.
+// One operand's slabs. ALONG_K says that k is the contiguous axis in global memory; in shared memory it never
+// is.
 template <class T, int TILE, int DEPTH, int THREADS, bool ALONG_K, int WIDTH> struct Slabs {
-    using Shared = Wide<T>[DEPTH][TILE + QUAD];  // the padding spreads transposing stores over the banks
+    using Shared = Slab<Wide<T>, TILE, DEPTH>;
     static constexpr int QUADS_ACROSS = (ALONG_K ? DEPTH : TILE) / QUAD;
     static constexpr int ROW_STEP = THREADS / QUADS_ACROSS;
     static constexpr int FETCHES = TILE * DEPTH / QUAD / THREADS;
@@ -22,8 +19,8 @@ template <class T, int TILE, int DEPTH, int THREADS, bool ALONG_K, int WIDTH> st
     int pitch, lines_left;
     Pack<Wide<T>, QUAD> fetched[FETCHES];
 
-    INLINE Slabs(const T* matrix, int first_line, int lines, int k)
-        : pitch(ALONG_K ? k : lines), lines_left(lines - first_line) {
+    INLINE Slabs(const T* matrix, int first_line, int lines, int k, int wanted_lines)
+        : pitch(ALONG_K ? k : lines), lines_left(wanted_lines - first_line) {
         next = matrix + size_t(row) * pitch + column + (ALONG_K ? first_line * pitch : first_line);
     }
 
@@ -43,7 +40,8 @@ template <class T, int TILE, int DEPTH, int THREADS, bool ALONG_K, int WIDTH> st
         for (int i = 0; i < FETCHES; i++) {
             if constexpr (ALONG_K) {
 #pragma unroll
-                for (int j = 0; j < QUAD; j++) slab[column + j][row + i * ROW_STEP] = fetched[i][j];
+                for (int j = 0; j < QUAD; j++)
+                    slab[column][j * Shared::PITCH + row + i * ROW_STEP] = fetched[i][j];
             } else {
                 pack_at<QUAD>(&slab[row + i * ROW_STEP][column]) = fetched[i];
             }
@@ -51,26 +49,21 @@ template <class T, int TILE, int DEPTH, int THREADS, bool ALONG_K, int WIDTH> st
     }
 };
 
-// WIDTH is above 1 where every row of every operand is whole, aligned quads. `a` and `b` are not
-// __restrict__: that would let the compiler sink their loads past the barrier, down to their use, and expose
-// the latency.
-template <class T, int TILE_M, int TILE_N, int DEPTH, int THREADS, bool TRANSPOSE_A, bool TRANSPOSE_B,
-          int WIDTH>
-__global__ void __launch_bounds__(THREADS, 2)  // without the 2, ptxas spills to fit one more block
-    matmul_tiled(const T* a, const T* b, const T* __restrict__ bias, T* __restrict__ out, Product product) {
-    using SlabsA = Slabs<T, TILE_M, DEPTH, THREADS, !TRANSPOSE_A, WIDTH>;
-    using SlabsB = Slabs<T, TILE_N, DEPTH, THREADS, TRANSPOSE_B, WIDTH>;
-    using Quad = Pack<Wide<T>, QUAD>;
-    constexpr int SPAN_M = THREADS / THREADS_ACROSS * QUAD, SPAN_N = THREADS_ACROSS * QUAD;
-    constexpr int QUADS_M = TILE_M / SPAN_M, QUADS_N = TILE_N / SPAN_N;
-    __shared__ alignas(16) typename SlabsA::Shared shared_a[2];
-    __shared__ alignas(16) typename SlabsB::Shared shared_b[2];
+// WIDTH is above 1 where every row of every operand is whole, aligned quads. Only the first `rows` rows of
+// each matrix are computed.
+template <int TILE_M, int TILE_N, int DEPTH, int THREADS, bool TRANSPOSE_A, bool TRANSPOSE_B, int WIDTH,
+          class A, class B, class Epilogue>
+INLINE void multiply(const A* a, const B* b, const Product& product, int rows, const Epilogue& epilogue) {
+    using SlabsA = Slabs<A, TILE_M, DEPTH, THREADS, !TRANSPOSE_A, WIDTH>;
+    using SlabsB = Slabs<B, TILE_N, DEPTH, THREADS, TRANSPOSE_B, WIDTH>;
+    __shared__ typename SlabsA::Shared shared_a[2];
+    __shared__ typename SlabsB::Shared shared_b[2];
 
     const Placement<TILE_M, TILE_N> tile(product);
-    const int own_row = threadIdx.x / THREADS_ACROSS * QUAD, own_column = threadIdx.x % THREADS_ACROSS * QUAD;
-    SlabsA slabs_a(a + tile.matrix * product.a_stride, tile.row, product.m, product.k);
-    SlabsB slabs_b(b + tile.matrix * product.b_stride, tile.column, product.n, product.k);
-    Quad sums[QUADS_M * QUAD][QUADS_N] = {};
+    if (tile.row >= rows) return;
+    SlabsA slabs_a(a + tile.matrix * product.a_stride, tile.row, product.m, product.k, rows);
+    SlabsB slabs_b(b + tile.matrix * product.b_stride, tile.column, product.n, product.k, product.n);
+    RegisterTile<Wide<A>, TILE_M, TILE_N, THREADS> sums;
 
     slabs_a.fetch(product.k);
     slabs_b.fetch(product.k);
@@ -80,32 +73,28 @@ __global__ void __launch_bounds__(THREADS, 2)  // without the 2, ptxas spills to
         slabs_a.fetch(k_left - DEPTH);
         slabs_b.fetch(k_left - DEPTH);
         __syncthreads();
-#pragma unroll
-        for (int step = 0; step < DEPTH; step++) {
-            Quad left[QUADS_M], right[QUADS_N];
-#pragma unroll
-            for (int i = 0; i < QUADS_M; i++)
-                left[i] = load<QUAD>(&shared_a[buffer][step][own_row + i * SPAN_M]);
-#pragma unroll
-            for (int j = 0; j < QUADS_N; j++)
-                right[j] = load<QUAD>(&shared_b[buffer][step][own_column + j * SPAN_N]);
-#pragma unroll
-            for (int i = 0; i < QUADS_M * QUAD; i++)
-#pragma unroll
-                for (int j = 0; j < QUADS_N * QUAD; j++)
-                    sums[i][j / QUAD][j % QUAD] += left[i / QUAD][i % QUAD] * right[j / QUAD][j % QUAD];
-        }
+        sums.multiply(shared_a[buffer], shared_b[buffer]);
     }
+    sums.each(rows - tile.row, [&](int row, int column, auto quad) {
+        const int start = (tile.matrix * product.m + tile.row + row) * product.n;
+        epilogue.template put<WIDTH>(start, tile.column + column, product.n, quad);
+    });
+}
 
-#pragma unroll
-    for (int i = 0; i < QUADS_M * QUAD; i++) {
-        const int row = tile.row + own_row + i / QUAD * SPAN_M + i % QUAD;
-        if (row >= product.m) return;
-        T* line = out + (tile.matrix * product.m + row) * product.n;
-#pragma unroll
-        for (int j = 0; j < QUADS_N; j++) {
-            const int column = tile.column + own_column + j * SPAN_N;
-            finish<WIDTH>(line, column, product.n, sums[i][j], bias, product.activation);
-        }
-    }
+// `a` and `b` are not __restrict__: that would let the compiler sink their loads past the barrier, down to
+// their use, and expose the latency.
+template <class T, int TILE_M, int TILE_N, int DEPTH, int THREADS, bool TRANSPOSE_A, bool TRANSPOSE_B,
+          int WIDTH>
+__global__ void __launch_bounds__(THREADS, 2)  // without the 2, ptxas spills to fit one more block
+    matmul_tiled(const T* a, const T* b, const T* __restrict__ bias, T* __restrict__ out, Product product) {
+    multiply<TILE_M, TILE_N, DEPTH, THREADS, TRANSPOSE_A, TRANSPOSE_B, WIDTH>(
+        a, b, product, product.m, PlainEpilogue<T>{bias, out, product.activation});
+}
+
+template <class A, class B, int TILE_M, int TILE_N, int DEPTH, int THREADS, bool TRANSPOSE_A,
+          bool TRANSPOSE_B, int WIDTH, class Real = Wide<A>>
+__global__ void __launch_bounds__(THREADS, 2)
+    matmul_tiled_general(const A* a, const B* b, Product product, int rows, EPILOGUE_PARAMETERS) {
+    multiply<TILE_M, TILE_N, DEPTH, THREADS, TRANSPOSE_A, TRANSPOSE_B, WIDTH>(
+        a, b, product, min(rows, product.m), GENERAL_EPILOGUE(A, B));
 }

@@ -1,7 +1,7 @@
 // Products of a matrix and a vector. They are bound by memory, so each reads the matrix once, in packs, and
 // reads the vector as seldom as it can. The 1 in their launch bounds lets ptxas spend registers on loads in
 // flight.
-#include "activation.cuh"
+#include "epilogue.cuh"
 
 constexpr int MAX_WARPS = 8;
 constexpr int ROWS = 16;  // rows that share each load of the vector
@@ -23,10 +23,8 @@ template <int COUNT, class V> INLINE V sum_across_lanes(V* values) {
 }
 
 // out = matrix (rows, k) times x. A block of one to MAX_WARPS warps takes ROWS rows.
-template <class T, int WIDTH>
-__global__ void __launch_bounds__(MAX_WARPS* WARP, 1)
-    matvec(const T* __restrict__ matrix, const T* __restrict__ x, const T* __restrict__ bias,
-           T* __restrict__ out, int rows, int k, int activation) {
+template <int WIDTH, class T, class X, class Epilogue>
+INLINE void matrix_times_vector(const T* matrix, const X* x, int rows, int k, const Epilogue& epilogue) {
     __shared__ Wide<T> by_warp[MAX_WARPS][ROWS];
     const int first_row = blockIdx.x * ROWS;
     const int last = min(ROWS, rows - first_row) - 1;  // rows past the end repeat it, which saves branches
@@ -51,17 +49,29 @@ __global__ void __launch_bounds__(MAX_WARPS* WARP, 1)
     Pack<Wide<T>, 1> total = {};
 #pragma unroll 1
     for (int warp = 0; warp < blockDim.x / WARP; warp++) total[0] += by_warp[warp][threadIdx.x];
-    finish<1>(out, first_row + threadIdx.x, rows, total, bias, activation);
+    epilogue.template put<1>(0, first_row + threadIdx.x, rows, total);
+}
+
+template <class T, int WIDTH>
+__global__ void __launch_bounds__(MAX_WARPS* WARP, 1)
+    matvec(const T* __restrict__ matrix, const T* __restrict__ x, const T* __restrict__ bias,
+           T* __restrict__ out, int rows, int k, int activation) {
+    matrix_times_vector<WIDTH>(matrix, x, rows, k, PlainEpilogue<T>{bias, out, activation});
+}
+
+template <class T, class X, int WIDTH, class Real = Wide<T>>
+__global__ void __launch_bounds__(MAX_WARPS* WARP, 1)
+    matvec_general(const T* __restrict__ matrix, const X* __restrict__ x, int rows, int k,
+                   EPILOGUE_PARAMETERS) {
+    matrix_times_vector<WIDTH>(matrix, x, rows, k, GENERAL_EPILOGUE(T, X));
 }
 
 // out = x times matrix (k, columns). A lane takes one pack of columns, and a warp 32 rows at a time. Each of
 // the grid's rows takes `piece_length` of k; where there are several, they write `partials`.
-template <class T, int WIDTH>
-__global__ void __launch_bounds__(MAX_WARPS* WARP, 1)
-    vecmat(const T* __restrict__ x, const T* __restrict__ matrix, const T* __restrict__ bias,
-           T* __restrict__ out, Wide<T>* __restrict__ partials, int columns, int k, int piece_length,
-           int activation) {
-    __shared__ Pack<Wide<T>, WIDTH> by_warp[MAX_WARPS][WARP];
+template <int WIDTH, class T, class X, class Epilogue>
+INLINE void vector_times_matrix(const X* x, const T* matrix, Wide<T>* partials, int columns, int k,
+                                int piece_length, const Epilogue& epilogue) {
+    __shared__ Wide<T> by_warp[MAX_WARPS][WIDTH][WARP];
     const int lane = lane_index(), warp = threadIdx.x / WARP;
     const int column = (blockIdx.x * WARP + lane) * WIDTH;
     const int end = min(k, int(blockIdx.y + 1) * piece_length);
@@ -85,28 +95,57 @@ __global__ void __launch_bounds__(MAX_WARPS* WARP, 1)
             for (int row = 0; row < end - first; row++) accumulate(row);
         }
     }
-    by_warp[warp][lane] = sums;
+#pragma unroll
+    for (int i = 0; i < WIDTH; i++) by_warp[warp][i][lane] = sums[i];
     __syncthreads();
 
     if (warp != 0 || column >= columns) return;
 #pragma unroll 1
     for (int other = 1; other < blockDim.x / WARP; other++) {
-        const auto terms = by_warp[other][lane];
 #pragma unroll
-        for (int i = 0; i < WIDTH; i++) sums[i] += terms[i];
+        for (int i = 0; i < WIDTH; i++) sums[i] += by_warp[other][i][lane];
     }
     if (partials) store<WIDTH>(partials + blockIdx.y * columns + column, sums);
-    else finish<WIDTH>(out, column, columns, sums, bias, activation);
+    else epilogue.template put<WIDTH>(0, column, columns, sums);
+}
+
+template <class T, int WIDTH>
+__global__ void __launch_bounds__(MAX_WARPS* WARP, 1)
+    vecmat(const T* __restrict__ x, const T* __restrict__ matrix, const T* __restrict__ bias,
+           T* __restrict__ out, Wide<T>* __restrict__ partials, int columns, int k, int piece_length,
+           int activation) {
+    vector_times_matrix<WIDTH>(x, matrix, partials, columns, k, piece_length,
+                               PlainEpilogue<T>{bias, out, activation});
+}
+
+template <class T, class X, int WIDTH, class Real = Wide<T>>
+__global__ void __launch_bounds__(MAX_WARPS* WARP, 1)
+    vecmat_general(const X* __restrict__ x, const T* __restrict__ matrix, Wide<T>* __restrict__ partials,
+                   int columns, int k, int piece_length, EPILOGUE_PARAMETERS) {
+    vector_times_matrix<WIDTH>(x, matrix, partials, columns, k, piece_length, GENERAL_EPILOGUE(T, X));
+}
+
+// Adds up `pieces` rows of partial sums.
+template <class Real, class Epilogue>
+INLINE void add_pieces(const Real* partials, int columns, int pieces, const Epilogue& epilogue) {
+    const int column = thread_index();
+    if (column >= columns) return;
+    Pack<Real, 1> total = {};
+#pragma unroll 4
+    for (int piece = 0; piece < pieces; piece++) total[0] += partials[piece * columns + column];
+    epilogue.template put<1>(0, column, columns, total);
 }
 
 template <class T>
 __global__ void __launch_bounds__(MAX_WARPS* WARP)
     vecmat_finish(const Wide<T>* __restrict__ partials, const T* __restrict__ bias, T* __restrict__ out,
                   int columns, int pieces, int activation) {
-    const int column = thread_index();
-    if (column >= columns) return;
-    Pack<Wide<T>, 1> total = {};
-#pragma unroll 4
-    for (int piece = 0; piece < pieces; piece++) total[0] += partials[piece * columns + column];
-    finish<1>(out, column, columns, total, bias, activation);
+    add_pieces(partials, columns, pieces, PlainEpilogue<T>{bias, out, activation});
+}
+
+template <class T, class Real = Wide<T>>
+__global__ void __launch_bounds__(MAX_WARPS* WARP)
+    vecmat_finish_general(const Wide<T>* __restrict__ partials, int columns, int pieces,
+                          EPILOGUE_PARAMETERS) {
+    add_pieces(partials, columns, pieces, GENERAL_EPILOGUE(T, T));
 }

@@ -95,3 +95,36 @@ template <class T, int LINES, int DEPTH, bool ALONG_K> struct alignas(16) Panel 
         return __cvta_generic_to_shared(&halves[row][column]);
     }
 };
+
+// A warp's ROWS x COLUMNS sums.
+template <class T, int ROWS, int COLUMNS> struct WarpTile {
+    static constexpr int DOWN = ROWS / FRAGMENT, ACROSS = COLUMNS / FRAGMENT;
+    Sums sums[DOWN][2 * ACROSS] = {};
+
+    // Adds the product of the panels' lines from `row` and from `column` on.
+    template <int DEPTH, class A, class B> INLINE void multiply(const A& a, int row, const B& b, int column) {
+#pragma unroll
+        for (int step = 0; step < DEPTH; step += FRAGMENT) {
+            Fragment right[ACROSS];
+#pragma unroll
+            for (int j = 0; j < ACROSS; j++) right[j] = b.fragment(column + j * FRAGMENT, step);
+#pragma unroll
+            for (int i = 0; i < DOWN; i++) {
+                const Fragment left = a.fragment(row + i * FRAGMENT, step);
+#pragma unroll
+                for (int j = 0; j < ACROSS; j++) multiply_add<T>(&sums[i][2 * j], left, right[j]);
+            }
+        }
+    }
+
+    // Stores the sixteen rows of sums[i] in shared memory. A pitch of 8 modulo 32 avoids bank conflicts.
+    template <int PITCH> INLINE void spread(int i, float* corner) const {
+        float* own = corner + lane_index() / 4 * PITCH + lane_index() % 4 * 2;
+#pragma unroll
+        for (int j = 0; j < 2 * ACROSS; j++) {
+            const float* values = sums[i][j].values;
+            pack_at<2>(own + 8 * j) = {values[0], values[1]};
+            pack_at<2>(own + 8 * PITCH + 8 * j) = {values[2], values[3]};
+        }
+    }
+};
