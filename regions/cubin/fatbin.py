@@ -1,12 +1,15 @@
-"""The cubins and PTX in a fatbin. The layout was read from what fatbinary writes."""
+"""The cubins and PTX in a fatbin, and the fatbins in a host file. The layout is read from nvcc's output."""
 
 from __future__ import annotations
 
 import io
+import re
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from wholeprog.errors import PlanError
+from wholeprog.errors import FileError
+from wholeprog.regions.cubin.elf import ELF_MAGIC
 from wholeprog.regions.cubin.reader import Architecture
 
 FATBIN_MAGIC = struct.pack("<I", 0xBA55ED50)
@@ -20,9 +23,15 @@ _LZ4_LARGEST_RATIO = 255
 _LARGEST_ENTRY_BYTES = 1 << 30
 _READ_BYTES = 1 << 20
 
+_FATBINS, _RELOCATABLE_FATBINS = ".nv_fatbin", "__nv_relfatbin"
+_HOST_MACHINES = [struct.pack("<H", machine) for machine in (21, 62, 183)]  # POWER, x86-64 and AArch64
+_ARCHIVE_MAGIC = b"!<arch>\n"
+_ARCHIVE_HEADER_BYTES = 60  # A member's size stands in decimal in bytes 48 to 57 of its header.
+_NOT_ZERO = re.compile(rb"[^\0]")
 
-def _damaged(reason: str) -> PlanError:
-    return PlanError(f"the fatbin is truncated or damaged: {reason}")
+
+def _damaged(reason: str) -> FileError:
+    return FileError(f"the fatbin is truncated or damaged: {reason}")
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,7 @@ def read_fatbin(data: bytes) -> list[FatbinEntry]:
     if end > len(data):
         raise _damaged(f"its entries end at byte {end:,}, and it has {len(data):,}")
     if data[end:].strip(b"\0"):
-        raise PlanError(f"the fatbin ends at byte {end:,} and more follows; load one fatbin at a time")
+        raise FileError(f"the fatbin ends at byte {end:,} and more follows; load one fatbin at a time")
 
     entries = []
     while at < end:
@@ -70,8 +79,60 @@ def read_fatbin(data: bytes) -> list[FatbinEntry]:
             entries.append(FatbinEntry(kind == _PTX, architecture, flags, payload, unpacked))
         at += header + padded
     if not entries:
-        raise PlanError("the fatbin holds neither a cubin nor PTX")
+        raise FileError("the fatbin holds neither a cubin nor PTX")
     return entries
+
+
+def is_host_file(data: bytes) -> bool:
+    """Whether it is a static library, or an ELF file for a CPU that CUDA runs on."""
+    return data.startswith(_ARCHIVE_MAGIC) or (data.startswith(ELF_MAGIC) and data[18:20] in _HOST_MACHINES)
+
+
+def embedded_fatbins(data: bytes) -> list[bytes]:
+    """The fatbins of a host object, library or executable, in the order in which they were linked."""
+    files = _archive_members(data) if data.startswith(_ARCHIVE_MAGIC) else [data]
+    sections = [_device_sections(file) for file in files if is_host_file(file)]
+    fatbins = [fatbin for found in sections for fatbin in _split(found.get(_FATBINS, b""))]
+    if not fatbins and any(_RELOCATABLE_FATBINS in found for found in sections):
+        raise FileError("its device code is relocatable (-rdc or -dc): link it first, with nvcc -dlink")
+    if not fatbins:
+        raise FileError(f"it is a host object, library or executable with no device code (no {_FATBINS})")
+    return fatbins
+
+
+def _device_sections(data: bytes) -> dict[str, bytes]:
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.elffile import ELFFile
+
+    found = {}
+    try:
+        for section in ELFFile(io.BytesIO(data)).iter_sections("SHT_PROGBITS"):
+            if section.name in (_FATBINS, _RELOCATABLE_FATBINS):
+                start, size = section["sh_offset"], section["sh_size"]
+                found[section.name] = data[start : start + size]
+    except (ELFError, OverflowError, ValueError, AssertionError) as error:
+        raise FileError(f"the host file is truncated or damaged: {error}") from error
+    return found
+
+
+def _split(section: bytes) -> Iterator[bytes]:
+    """The linker lays fatbins end to end, with zeros between them for alignment."""
+    at = 0
+    while start := _NOT_ZERO.search(section, at):
+        if not section.startswith(FATBIN_MAGIC, start.start()) or start.start() + _HEADER.size > len(section):
+            raise _damaged(f"none starts at byte {start.start():,} of {_FATBINS}")
+        at = start.start() + max(sum(_HEADER.unpack_from(section, start.start())), _HEADER.size)
+        yield section[start.start() : at]
+
+
+def _archive_members(data: bytes) -> Iterator[bytes]:
+    at = len(_ARCHIVE_MAGIC)
+    while at < len(data):
+        size, start = data[at + 48 : at + 58].strip(), at + _ARCHIVE_HEADER_BYTES
+        if not size.isdigit() or start + int(size) > len(data):
+            raise FileError(f"the static library is truncated or damaged at byte {at:,}")
+        yield data[start : start + int(size)]
+        at = start + int(size) + int(size) % 2
 
 
 def _unpack_lz4(payload: bytes, size: int) -> bytes:

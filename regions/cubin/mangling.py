@@ -6,6 +6,7 @@ The C++ runtime that numpy itself links to does the demangling. This module read
 from __future__ import annotations
 
 import ctypes
+import platform
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,8 +20,12 @@ from wholeprog.regions.kernel import Parameter
 
 _VECTORS = {row.vector.format(n): (row, n) for row in NUMBER_TYPES if row.vector for n in (1, 2, 3, 4)}
 _COMPLEX = re.compile(r"(?:cuda|std|thrust|c10)::(?:\w+::)*complex<(.+)>")
+# Device code follows the host's ABI, and on Arm and POWER plain `char` is unsigned.
+_PLAIN_CHAR: DType = np.dtype("uint8" if platform.machine() in ("aarch64", "ppc64le") else "int8")
 _POINTER_BYTES = 8
 _QUALIFIERS = re.compile(r"\s*\b(?:const|volatile|restrict|__restrict)\b")
+# The demangler writes qualifiers after what they qualify: `float const* restrict`, `int const (*)`.
+_POINTS_TO_CONST = re.compile(r"\bconst( volatile)? ?(\*|\(\*\))( (const|restrict|__restrict))*$")
 _EXTENTS = re.compile(r"\s*\[\d*\]")
 # Scopes that the compiler invents for names with internal linkage.
 _HIDDEN_SCOPES = re.compile(r"\b_INTERNAL_\w+::|\(anonymous namespace\)::|\[abi:\w+\]")
@@ -102,6 +107,8 @@ def _outermost(text: str) -> Iterator[tuple[int, str]]:
 def element_dtype(text: str) -> DType | None:
     """The dtype of a C++ number type, or of the elements of an array of one."""
     name = _EXTENTS.sub("", _QUALIFIERS.sub("", text)).strip()
+    if name == "char":
+        return _PLAIN_CHAR
     return BY_CXX_NAME[name].dtype if name in BY_CXX_NAME else None
 
 
@@ -124,15 +131,19 @@ def with_types(parameters: tuple[Parameter, ...], types: tuple[str, ...] | None)
     return tuple(_with_type(parameter, text) for parameter, text in zip(parameters, types, strict=True))
 
 
-def _with_type(parameter: Parameter, text: str) -> Parameter:
-    text = _EXTENTS.sub("", _QUALIFIERS.sub("", text))
+def _with_type(parameter: Parameter, qualified: str) -> Parameter:
+    text = _EXTENTS.sub("", _QUALIFIERS.sub("", qualified))
     if text.endswith(("*", "&", "(*)")) and parameter.size == _POINTER_BYTES:
+        pointee = text.removesuffix("(*)").removesuffix("*")
+        const = bool(_POINTS_TO_CONST.search(_EXTENTS.sub("", qualified)))
         return replace(
-            parameter, pointer=True, dtype=element_dtype(text.removesuffix("(*)").removesuffix("*"))
+            parameter, pointer=True, dtype=element_dtype(pointee), vector=vector_dtype(pointee), const=const
         )
-    dtype = element_dtype(text)
+    dtype, vector = element_dtype(text), vector_dtype(text)
     if dtype is not None and dtype.itemsize == parameter.size:
         return replace(parameter, pointer=False, dtype=dtype)
+    if vector is not None and vector.itemsize == parameter.size:
+        return replace(parameter, pointer=False, vector=vector)
     # `Traits<T>::type` and `decltype(...)` stay unresolved in a template's symbol, and may be pointers.
     may_be_pointer = parameter.size == _POINTER_BYTES and ("::" in text or "(" in text)
     return parameter if may_be_pointer else replace(parameter, pointer=False)

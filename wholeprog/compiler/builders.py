@@ -6,32 +6,23 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from wholeprog.compiler import host_code, signatures
-from wholeprog.compiler.nvrtc import assemble_ptx, compile_cuda
+from wholeprog.compiler import signatures
+from wholeprog.compiler.nvrtc import assemble_ptx
 from wholeprog.compiler.options import Options
 from wholeprog.compiler.results import Compiled
-from wholeprog.compiler.sources import Sources, decode, gather, without_comments
-from wholeprog.compiler.standard_headers import IMPLICIT_NAMES
+from wholeprog.compiler.sources import clean, without_comments
 from wholeprog.encoding.targets import SM86, SM121, TARGETS, Target
-from wholeprog.errors import PlanError
-from wholeprog.regions.cubin.fatbin import read_fatbin
-from wholeprog.regions.cubin.mangling import element_dtype, plain_name, with_types
+from wholeprog.errors import CompileError, PlanError
+from wholeprog.regions.cubin.fatbin import embedded_fatbins, read_fatbin
 from wholeprog.regions.cubin.reader import Architecture, RefusedKernel, other_target, read_cubin
-from wholeprog.regions.kernel import KernelImage, Section
+from wholeprog.regions.kernel import KernelImage
 
 MAIN_TARGETS = (SM86, SM121)
-_ALL_TARGETS = tuple(dict.fromkeys([*MAIN_TARGETS, *TARGETS.values()]))
+ALL_TARGETS = tuple(dict.fromkeys([*MAIN_TARGETS, *TARGETS.values()]))
 
-_UNDECLARED = re.compile(r'(?:identifier|"std" has no member) "(\w+)"')
 _PTX_TARGET = re.compile(r"\.target\s+[^\n]*?\bsm_(\d{1,4})([af]?)\b")
-_SUGGESTED = ("-default-device", "--device-int128")  # options that NVRTC's own log asks for
 _LONGEST_LOG = 8000
-_HOST_CODE_HINT = (
-    "\nIf an error is in host code, put that between #ifndef __CUDACC_RTC__ and #endif, "
-    "or load what nvcc -cubin makes of the file."
-)
 
 
 class Builder(ABC):
@@ -60,10 +51,10 @@ class Builder(ABC):
         return [*self.describe(cubin.kernels, target), *cubin.refused]
 
 
-def _built(compiled: Compiled, target: Target) -> bytes:
+def checked_output(compiled: Compiled, target: Target) -> bytes:
     if not compiled.succeeded:
         log = compiled.log[:_LONGEST_LOG] + "\n..." * (len(compiled.log) > _LONGEST_LOG)
-        raise PlanError(f"compiling for {target} failed:\n{log}")
+        raise CompileError(f"compiling for {target} failed:\n{log}")
     return compiled.output
 
 
@@ -92,7 +83,7 @@ class PtxBuilder(Builder):
         self._text = text
         self._architecture = Architecture(int(declared[1]), specific=declared[2] == "a")
         self._options = replace(options, suffixes={int(declared[1]): declared[2], **options.suffixes})
-        targets = [target for target in _ALL_TARGETS if self._architecture.compiles_for(target)]
+        targets = [target for target in ALL_TARGETS if self._architecture.compiles_for(target)]
         if not targets:
             raise PlanError(f"the PTX is for {self._architecture}; the targets are {', '.join(TARGETS)}")
         super().__init__(name, targets, stack)
@@ -102,7 +93,7 @@ class PtxBuilder(Builder):
             raise PlanError(f"the PTX is for {self._architecture}, which does not compile for {target}")
         line_table = ["-lineinfo"] if re.search(r"\.loc\s", self._text) else []
         options = [self._options.architecture(target), *line_table, *self._options.passed]
-        return _built(assemble_ptx(self.name, self._text, options), target)
+        return checked_output(assemble_ptx(self.name, self._text, options), target)
 
     def describe(self, kernels: Sequence[KernelImage], target: Target) -> Sequence[KernelImage]:
         return _described_by_ptx(kernels, self._text)
@@ -128,8 +119,8 @@ class FatbinBuilder(Builder):
         self._cubins = [entry for entry in entries if not entry.is_ptx]
         self._ptx = [entry for entry in entries if entry.is_ptx]
         self._options = options
-        ready = [t for t in _ALL_TARGETS if any(entry.architecture.runs_on(t) for entry in self._cubins)]
-        compiled = [t for t in _ALL_TARGETS if any(entry.architecture.compiles_for(t) for entry in self._ptx)]
+        ready = [t for t in ALL_TARGETS if any(entry.architecture.runs_on(t) for entry in self._cubins)]
+        compiled = [t for t in ALL_TARGETS if any(entry.architecture.compiles_for(t) for entry in self._ptx)]
         super().__init__(name, [*ready, *compiled] or MAIN_TARGETS, stack)
 
     def cubin(self, target: Target) -> bytes:
@@ -143,102 +134,56 @@ class FatbinBuilder(Builder):
     def describe(self, kernels: Sequence[KernelImage], target: Target) -> Sequence[KernelImage]:
         return _described_by_ptx(kernels, self._ptx_for(target) or "")
 
+    def has_code_for(self, target: Target) -> bool:
+        return any(entry.architecture.runs_on(target) for entry in self._cubins) or any(
+            entry.architecture.compiles_for(target) for entry in self._ptx
+        )
+
     def _ptx_for(self, target: Target) -> str | None:
         usable = (entry for entry in self._ptx if entry.architecture.compiles_for(target))
-        return next((decode(entry.unpack(), "the fatbin's PTX") for entry in usable), None)
+        return next(
+            (clean(entry.unpack().decode(errors="replace"), "the fatbin's PTX") for entry in usable), None
+        )
 
 
-class CudaBuilder(Builder):
-    def __init__(
-        self, name: str, text: str, folder: Path, options: Options, expressions: list[str], stack: int | None
-    ) -> None:
-        self._sources = gather(name, text, folder, options.include_folders, options.preincludes)
-        self._options = options
-        self._expressions = expressions
-        self._compiled: dict[str, tuple[Compiled, Sources, list[str]]] = {}
-        self._types: dict[str, tuple[str, ...] | None] = {}
-        # A mistake fails on every target, and should not be compiled for them all.
-        is_particular = any(re.search(r"__CUDA_ARCH|\basm\b", each) for each in self._sources.texts)
-        targets = [*options.named_targets(), *(_ALL_TARGETS if is_particular else MAIN_TARGETS)]
-        super().__init__(name, targets, stack)
+class HostFileBuilder(Builder):
+    """A host object, library or executable. It has a fatbin for each .cu file that went into it."""
+
+    def __init__(self, name: str, data: bytes, options: Options, stack: int | None) -> None:
+        self._units = [FatbinBuilder(name, fatbin, options, stack) for fatbin in embedded_fatbins(data)]
+        super().__init__(name, [target for unit in self._units for target in unit.targets], stack)
 
     def cubin(self, target: Target) -> bytes:
-        compiled, _, _ = self._compile(target)
-        self.aliases.update(compiled.symbols)
-        return _built(compiled, target)
+        cubins = [unit.cubin(target) for unit, kernels in self._built_units(target) if kernels]
+        if len(cubins) != 1:
+            raise PlanError(f"the kernels of {self.name} lie in {len(cubins)} cubins, not in one")
+        return cubins[0]
 
-    def _compile(self, target: Target) -> tuple[Compiled, Sources, list[str]]:
-        """The last attempt, and the sources and options that it took."""
-        if target.name not in self._compiled:
-            self._compiled[target.name] = self._attempts(target)
-        return self._compiled[target.name]
+    def kernels(self, target: Target) -> list[KernelImage | RefusedKernel]:
+        """Files may each have a static kernel of one name. Those become `name#1`, `name#2` and so on."""
+        versions: dict[str, list[KernelImage | RefusedKernel]] = {}
+        for _, kernels in self._built_units(target):
+            for kernel in kernels:
+                known = versions.setdefault(kernel.symbol, [])
+                if not any(_is_same_code(kernel, each) for each in known):
+                    known.append(kernel)
+        return [
+            replace(kernel, name=f"{kernel.name}#{number}", symbol=f"{kernel.symbol}#{number}")
+            if len(known) > 1
+            else kernel
+            for known in versions.values()
+            for number, kernel in enumerate(known, 1)
+        ]
 
-    def _attempts(self, target: Target) -> tuple[Compiled, Sources, list[str]]:
-        options = [self._options.architecture(target), *self._options.passed]
-        sources, has_host_code = self._sources, False
-        gone: list[host_code.SetAside] = []
-        while not (compiled := compile_cuda(sources, options, self._expressions)).succeeded:
-            has_host_code = has_host_code or host_code.has_host_code(sources, compiled.log)
-            if more := [option for option in _remedies(compiled, target) if option not in options]:
-                options += more
-                continue
-            if not has_host_code:
-                break
-            sources, more_gone = host_code.without_host_code(sources, options, compiled.log)
-            if not more_gone:
-                log = host_code.first_causes(compiled.log, gone) + compiled.log + _HOST_CODE_HINT
-                return replace(compiled, log=log), sources, options
-            gone += more_gone
-        return compiled, sources, options
-
-    def describe(self, kernels: Sequence[KernelImage], target: Target) -> Sequence[KernelImage]:
-        sections = dict.fromkeys(section for kernel in kernels for section in kernel.sections)
-        variables = [symbol.name for section in sections for symbol in section.symbols]
-        self._learn_types(
-            [*(kernel.symbol for kernel in kernels if _lacks_types(kernel)), *variables], target
-        )
-        typed_sections = {section: self._typed(section) for section in sections}
-        names = signatures.parameter_names(self._sources.texts)
-        described = []
-        for kernel in kernels:
-            parameters = with_types(kernel.parameters, self._types.get(kernel.symbol))
-            if called := names.get((plain_name(kernel.name), len(parameters))):
-                parameters = tuple(replace(p, name=name) for p, name in zip(parameters, called, strict=True))
-            own_sections = tuple(typed_sections[section] for section in kernel.sections)
-            described.append(replace(kernel, parameters=parameters, sections=own_sections))
-        return described
-
-    def _learn_types(self, symbols: list[str], target: Target) -> None:
-        """CUDA requires these types to be the same on all targets, so each is asked for once."""
-        _, compiled_sources, options = self._compile(target)
-
-        def check(appended: str, expressions: list[str]) -> Compiled:
-            sources = replace(compiled_sources, text=f"{compiled_sources.text}\n{appended}")
-            return compile_cuda(sources, [*options, "-fdevice-syntax-only", "-w"], expressions)
-
-        new = [symbol for symbol in symbols if symbol not in self._types]
-        self._types |= dict.fromkeys(new) | signatures.ask_for_types(new, self._sources.texts, check)
-
-    def _typed(self, section: Section) -> Section:
-        symbols = []
-        for symbol in section.symbols:
-            types = self._types[symbol.name]
-            symbols.append(replace(symbol, dtype=element_dtype(types[0]) if types else None))
-        return replace(section, symbols=tuple(symbols))
+    def _built_units(self, target: Target) -> list[tuple[Builder, list[KernelImage | RefusedKernel]]]:
+        """A library may hold files that were built for other GPUs alone."""
+        units: list[Builder] = [unit for unit in self._units if unit.has_code_for(target)]
+        return [(unit, unit.kernels(target)) for unit in units or self._units]
 
 
-def _lacks_types(kernel: KernelImage) -> bool:
-    """Whether the symbol may hide a number or a pointer: extern "C", an enum, `T::type`."""
-    if kernel.symbol == kernel.name:
-        return bool(kernel.parameters)
-    return any(p.dtype is None and not p.pointer and p.size <= 8 for p in kernel.parameters)
-
-
-def _remedies(failed: Compiled, target: Target) -> list[str]:
-    """Options for what nvcc has unasked. Given always, they would break source written for NVRTC."""
-    headers = {IMPLICIT_NAMES[name] for name in _UNDECLARED.findall(failed.log) if name in IMPLICIT_NAMES}
-    remedies = [f"--pre-include={header}" for header in sorted(headers)]
-    remedies += [option for option in _SUGGESTED if option in failed.log]
-    if target.sm >= 90 and f"not supported on .target '{target}'" in failed.log:
-        remedies.append(f"-arch={target}a")
-    return remedies
+def _is_same_code(one: KernelImage | RefusedKernel, other: KernelImage | RefusedKernel) -> bool:
+    """As a template's is in each file that uses it. Kernels with variables each have their own file's."""
+    if isinstance(one, RefusedKernel) or isinstance(other, RefusedKernel):
+        return one == other
+    has_data = bool(one.sections or other.sections)
+    return one.code == other.code and not has_data

@@ -1,182 +1,331 @@
-"""Sets aside the host's half of a .cu file, which NVRTC cannot compile.
+"""Sets aside host code that does not compile here, so that the kernels of its file can.
 
-The compiler is the judge: a declaration goes only if it has an error and nothing marks it as the device's.
-If device code needed it after all, that is the next error. What goes is blanked, which keeps every line's
-number.
+A cut never changes what a kernel means, because it leaves a trap for device code that needed what went:
+
+- a statement becomes inline assembly that no assembler takes, so a kernel that reaches it does not build;
+- a type, variable or constant becomes an empty namespace of the same name, so nothing falls back on another
+  declaration of that name in an outer scope;
+- what has a device mark, a template's specialization and a failing static_assert are never cut.
+
+Every line keeps its number.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from wholeprog.compiler.sources import Sources
-
-_TOKEN = re.compile(
-    r"""(?sxm)
-    (?P<directive> ^[ \t]*\# (?: /\*.*?\*/ | "(?:\\.|[^"\\\n])*" | //[^\n]* | \\\n | [^\n] )* )
-    | (?P<comment> //(?:\\\n|[^\n])* | /\*.*?\*/ )
-    | (?:u8|[uUL])?R"(?P<fence>[^\s(]*)\(.*?\)(?P=fence)"
-    | "(?:\\.|[^"\\\n])*" | '(?:\\.|[^'\\\n])*' | \d[\w']* | \w+ | <<< | \S
-    """
+from wholeprog.compiler.declarations import (
+    Declaration,
+    Statement,
+    Token,
+    code_tokens,
+    declarations,
+    declared_names,
+    directives,
+    statements,
+    words_of,
 )
+from wholeprog.compiler.sources import Sources, without_comments
+
 _DEFINE = re.compile(r"\s*#\s*define\s+(\w+)(.*)", re.DOTALL)
-_ERROR = re.compile(r"(?m)^(.+?)\((\d+)\): error\b.*")
-_QUOTED_NAME = re.compile(r'"(\w+)"')
+_CONDITIONAL = re.compile(r"\s*#\s*(if|elif|else|endif)")
+_ERROR = re.compile(r"(?m)^(\S.*?)\((\d+)\): error\b.*(?:\n .*|\n(?=\n ))*")
+_INSTANTIATED_AT = re.compile(r"(?m) at line (\d+)(?: of (.+?))? *$")
+_QUOTED_NAME = re.compile(r"""["'](\w+)["']""")
 _DEVICE_MARKS = frozenset({"__global__", "__device__", "__constant__", "__shared__", "__managed__"})
+_LIBRARY_DEVICE_MARK = re.compile(r"_CCCL_\w+|[A-Z_\d]*(HOST_?DEVICE|_DEVICE)_*")
 _HOST_SIGNS = re.compile(r"host function|__host__ function|kernel launch|host variable")
-
-# These match what stands before a declaration's first brace, with a space between its tokens.
-_SCOPE = re.compile(r'(.* )?(namespace( [\w: ]+)?|extern "C(\+\+)?")')
-_FUNCTION = re.compile(r".* \)( (const|noexcept|override|final|try|&))*( - > .*| : [^:].*)?")
-_CLASS = re.compile(r"\b(struct|class|union|enum)\b")
 _SPECIALIZATION = re.compile(r"template < (> |.*> (struct|class|union) [\w: ]+ <)")
-_CLOSERS = {"(": ")", "[": "]", "{": "}"}
+_TRAP = "set_aside_in_"
 
-
-@dataclass(frozen=True)
-class _Declaration:
-    """Attributes:
-    heading: the tokens before its first brace, or nothing if it has none.
-    body: the tokens inside those braces.
-    """
-
-    tokens: Sequence[re.Match[str]]
-    heading: str
-    body: Sequence[re.Match[str]]
-
-    @property
-    def words(self) -> set[str]:
-        return {token[0] for token in self.tokens}
-
-    @property
-    def is_function(self) -> bool:
-        return bool(_FUNCTION.fullmatch(self.heading))
-
-    @property
-    def may_be_overridden(self) -> bool:
-        """Whether a kernel that uses it would quietly take another overload or the primary template."""
-        if self.is_function:
-            return "constexpr" in self.heading.split()
-        return bool(_SPECIALIZATION.match(" ".join(token[0] for token in self.tokens)))
-
-    def touches(self, line: range) -> bool:
-        return self.tokens[0].start() < line.stop and line.start < self.tokens[-1].end()
+Faults = Mapping[str, Mapping[int, str]]
+"""By file and by the offset of a token, why that token does not compile."""
 
 
 @dataclass(frozen=True)
 class SetAside:
-    """The words of a declaration that went, and the error for which it did."""
+    """Something that went.
 
-    words: set[str]
-    error: str
+    Attributes:
+        names: what it declared, or the trap that took its place.
+        owner: the function or declaration that it was, or was a part of.
+    """
+
+    file: str
+    line: int
+    owner: str
+    names: frozenset[str]
+    cause: str
 
 
-def has_host_code(sources: Sources, log: str) -> bool:
-    return bool(_HOST_SIGNS.search(log)) or any("<<<" in text for text in sources.texts)
+def has_host_code(sources: Sources, log: str = "") -> bool:
+    """Whether the text launches a kernel or has a main, or NVRTC's log speaks of the host."""
+    suspects = (text for text in sources.texts if "<<<" in text or "main" in text)
+    launches = (re.search(r"<<<|\b(int|void)\s+main\s*\(", without_comments(text)) for text in suspects)
+    return bool(_HOST_SIGNS.search(log)) or any(launches)
 
 
-def without_host_code(sources: Sources, options: Sequence[str], log: str) -> tuple[Sources, list[SetAside]]:
-    """The sources without the host's declarations that the log complains of."""
-    texts = {sources.name: sources.text, **sources.headers}
-    marks = _device_marks([*sources.texts, *(f"#define {o[2:]}" for o in options if o.startswith("-D"))])
-    errors: dict[str, dict[int, str]] = {}
+def faults_in_log(sources: Sources, log: str) -> Faults:
+    """The tokens on each line of the user's that has an error, or that led to one in a library's template."""
+    files, errors = sources.files, dict[str, dict[int, str]]()
     for error in _ERROR.finditer(log):
-        errors.setdefault(error[1], {}).setdefault(int(error[2]), error[0])
+        places = [(error[1], error[2])]
+        for line, file in _INSTANTIATED_AT.findall(error[0]):
+            places.append((file or error[1], line))
+        for file, line in [place for place in places if place[0] in files][:1]:
+            errors.setdefault(file, {}).setdefault(int(line), error[0].partition("\n")[0])
 
-    gone = []
-    for name in texts.keys() & errors.keys():
-        text, characters = texts[name], list(texts[name])
-        declarations, lines = list(_declarations(_code_tokens(text))), _line_spans(text)
-        for number, error_text in errors[name].items():
-            for culprit in _culprits(declarations, lines.get(number, range(0)), marks):
-                gone.append(SetAside(culprit.words, error_text))
-                for token in culprit.tokens:
-                    characters[token.start() : token.end()] = re.sub(r"[^\n]", " ", token[0])
-        texts[name] = "".join(characters)
-    return replace(sources, text=texts.pop(sources.name), headers=texts), gone
+    faults = {}
+    for file, by_line in errors.items():
+        lines = _Lines(files[file])
+        numbered = ((token.start(), lines.number(token.start())) for token in code_tokens(files[file]))
+        faults[file] = {offset: by_line[line] for offset, line in numbered if line in by_line}
+    return faults
+
+
+def faults_of_absence(sources: Sources, absent: re.Pattern[str]) -> Faults:
+    """The uses of names that match `absent`. Knowing these beforehand saves a compilation that would fail."""
+    tokens = {file: code_tokens(text) for file, text in sources.files.items()}
+    macros = _macros(sources.texts)
+    own = set(macros)
+    for each in tokens.values():
+        own.update(name for declaration in declarations(each) for name in declared_names(declaration.tokens))
+
+    def uses(found: Iterable[Token]) -> Iterator[Token]:
+        return (token for token in found if token[0] not in own and absent.match(token.string, token.start()))
+
+    direct = {name for name, body in macros.items() if any(uses(code_tokens(body)))}
+    through_macros = _with_macros_for(direct, macros)
+    return {
+        file: {
+            token.start(): f"{token[0]} needs a header that is not installed"
+            for token in (*uses(each), *(token for token in each if token[0] in through_macros))
+        }
+        for file, each in tokens.items()
+    }
+
+
+def undecided_macro(sources: Sources, options: Sequence[str], absent: re.Pattern[str]) -> str | None:
+    """Says so if an #if that may matter to a kernel tests a macro that an absent header would define."""
+    given = {option[2:].partition("=")[0] for option in options if option.startswith(("-D", "-U"))}
+    known, marks = given | set(_macros(sources.texts)), _device_marks(sources, options)
+    for file, text in sources.files.items():
+        conditionals = [each for each in directives(text) if _CONDITIONAL.match(each[0])]
+        for position, directive in enumerate(conditionals):
+            tested = re.findall(r"\w+", without_comments(directive[0]))
+            name = next((name for name in tested if name not in known and absent.match(name)), None)
+            if name and _may_matter(text, directive.start(), _group_end(conditionals[position:]), marks):
+                return (
+                    f"{file}({_Lines(text).number(directive.start())}): error: this line tests {name}, whose "
+                    f"header is not installed. Give its folder with -I, or pass -D{name}=... or -U{name}"
+                )
+    return None
+
+
+def _group_end(conditionals: Sequence[Token]) -> int:
+    depth = 1
+    for directive in conditionals[1:]:
+        depth += bool(re.match(r"\s*#\s*if", directive[0])) - bool(re.match(r"\s*#\s*endif", directive[0]))
+        if not depth:
+            return directive.end()
+    return conditionals[-1].end()
+
+
+def _may_matter(text: str, start: int, end: int, marks: set[str]) -> bool:
+    """Anything may but a host function, or a part of one."""
+    return bool(re.search(r"#\s*(define|undef|include|pragma)", text[start:end])) or any(
+        not each.is_function or not {*marks, "constexpr"}.isdisjoint(each.heading.split())
+        for each in declarations(code_tokens(text))
+        if each.tokens[0].start() < end and start < each.tokens[-1].end()
+    )
+
+
+def without_faults(
+    sources: Sources, options: Sequence[str], faults: Faults, *, whole_bodies: bool = False
+) -> tuple[Sources, list[SetAside]]:
+    """The sources without the host code that has these faults, and what went.
+
+    A function loses only the statements that it must, so the templates that it launches are still compiled.
+    `whole_bodies` gives that up, and takes fewer compilations.
+    """
+    marks, macros = _device_marks(sources, options), _macros(sources.texts)
+    files = [_File(name, text, faults.get(name, {}), marks) for name, text in sources.files.items()]
+    for file in files:
+        file.cut_declarations(macros)
+    gone = _with_macros_for(
+        {name for file in files for each in file.set_aside for name in each.names}, macros
+    )
+    for file in files:
+        file.cut_statements(gone, whole_bodies)
+    texts = {file.name: "".join(file.characters) for file in files}
+    set_aside = [
+        each for file in reversed(files) for each in sorted(file.set_aside, key=lambda each: each.line)
+    ]
+    return replace(sources, text=texts.pop(sources.name), headers=texts), set_aside
 
 
 def first_causes(log: str, gone: Sequence[SetAside]) -> str:
-    """The errors in those declarations that went and that the device's code turned out to name."""
+    """Why those things went that the device's code turned out to need."""
     missed = set(_QUOTED_NAME.findall(log))
-    return "".join(dict.fromkeys(f"{each.error}\n" for each in gone if each.words & missed))
+    for error in _ERROR.finditer(log):  # A name that became a namespace is not quoted, but its line is.
+        missed.update(re.findall(r"\w+", "".join(error[0].splitlines()[1:2])))
+    return "".join(dict.fromkeys(f"{each.cause}\n" for each in gone if each.names & missed))
 
 
-def _device_marks(texts: Sequence[str]) -> set[str]:
-    """CUDA's own words, and every macro that stands for one."""
-    directives = (token[0] for text in texts for token in _TOKEN.finditer(text) if token["directive"])
-    macros = [(m[1], set(re.findall(r"\w+", m[2]))) for m in map(_DEFINE.match, directives) if m]
-    marks = set(_DEVICE_MARKS)
-    while more := {name for name, words in macros if words & marks} - marks:
-        marks |= more
-    return marks
+class _File:
+    """One file while it is being cut."""
 
+    def __init__(self, name: str, text: str, faults: Mapping[int, str], marks: set[str]) -> None:
+        self.name = name
+        self.characters = list(text)
+        self.set_aside: list[SetAside] = []
+        self._faults = faults
+        self._marks = marks
+        self._lines = _Lines(text)
+        self._declarations = list(declarations(code_tokens(text)))
+        self._functions: list[Declaration] = []  # the host's that stay, whose bodies may still need cuts
 
-def _code_tokens(text: str) -> list[re.Match[str]]:
-    return [token for token in _TOKEN.finditer(text) if not (token["directive"] or token["comment"])]
+    def cut_declarations(self, macros: Mapping[str, str]) -> None:
+        for declaration in self._declarations:
+            if declaration.is_function:
+                self._cut_function(declaration)
+                continue
+            members = declarations(declaration.body) if declaration.is_class else ()
+            # A class keeps its data, which make its layout, or else it goes as a whole.
+            methods = [member for member in members if member.is_function or _is_prototype(member)]
+            in_methods = {token.start() for method in methods for token in method.tokens}
+            cause = self._cause(token for token in declaration.tokens if token.start() not in in_methods)
+            if cause is None:
+                for method in methods:
+                    self._cut_function(method)
+                continue
+            # What a macro declares has no name that a trap could take, and may hide an outer declaration.
+            may_hide = declaration.namespace and declaration.tokens[0][0] in macros
+            if self._is_the_hosts(words_of(declaration.tokens)) and not may_hide:
+                self._cut_declaration(declaration, cause)
 
-
-def _line_spans(text: str) -> dict[int, range]:
-    """Where each line is, by the number that the compiler gives it."""
-    spans, number = {}, 1
-    for line in re.finditer(r"(?m)^.*$", text):
-        spans[number] = range(*line.span())
-        renumbered = re.fullmatch(r"#line (\d+)", line[0])
-        number = int(renumbered[1]) if renumbered else number + 1
-    return spans
-
-
-def _culprits(declarations: Sequence[_Declaration], line: range, marks: set[str]) -> Iterator[_Declaration]:
-    for declaration in declarations:
-        if not declaration.touches(line):
-            continue
-        # A class keeps its data and its virtual functions, which make its layout.
-        members = () if declaration.is_function else _declarations(declaration.body)
-        methods = [each for each in members if each.is_function and each.touches(line)]
-        if methods and all(_is_the_hosts(each, {*marks, "virtual"}) for each in methods):
-            yield from methods
-        elif _is_the_hosts(declaration, marks):
-            yield declaration
-
-
-def _is_the_hosts(declaration: _Declaration, marks: set[str]) -> bool:
-    return declaration.words.isdisjoint(marks) and not declaration.may_be_overridden
-
-
-def _declarations(tokens: Sequence[re.Match[str]]) -> Iterator[_Declaration]:
-    """Those of one scope, and of the namespaces in it. They stop where brackets do not pair up."""
-    words = [token[0] for token in tokens]
-    start = position = 0
-    heading, body = "", tokens[:0]
-    while position < len(words):
-        word, opened = words[position], position
-        if word in _CLOSERS and (position := _partner(words, opened)) == len(words):
+    def _cut_function(self, function: Declaration) -> None:
+        heading = function.heading.split() or words_of(function.tokens)
+        if not self._is_the_hosts(heading) or {"constexpr", "consteval"} & set(heading):
             return
-        position += 1
-        if word == "{" and not heading:
-            heading, body = " ".join(words[start:opened]), tokens[opened + 1 : position - 1]
-        is_access_label = word == ":" and words[opened - 1] in ("public", "protected", "private")
-        if word == "{" and _SCOPE.fullmatch(heading) and "using" not in words[start:opened]:
-            yield from _declarations(body)
-        elif word == ";" or (word == "{" and _ends_at_brace(heading, words[position : position + 1])):
-            yield _Declaration(tokens[start:position], heading, body)
-        elif not is_access_label:
-            continue
-        start, heading, body = position, "", tokens[:0]
+        in_body = {token.start() for token in function.body}
+        in_heading = self._cause(token for token in function.tokens if token.start() not in in_body)
+        # An error tells only its line, so a body on the heading's line is blamed first.
+        may_be_body = self._cause(function.body) == in_heading and _TRAP not in str(words_of(function.body))
+        has_deduced_type = "auto" in heading[: heading.index("(")] and "-" not in heading
+        if (in_heading and not (may_be_body and ": error" in in_heading)) or has_deduced_type:
+            if (cause := self._cause(function.tokens)) and {"virtual", "override"}.isdisjoint(heading):
+                names = declared_names(function.tokens)[:1]
+                self._replace(function.tokens, "", names, _name_of(function), cause)
+        elif function.body:
+            self._functions.append(function)
+
+    def _cut_declaration(self, declaration: Declaration, cause: str) -> None:
+        names = declared_names(declaration.tokens)
+        traps = "" if _is_prototype(declaration) else "".join(f"namespace {name} {{}} " for name in names)
+        self._replace(declaration.tokens, traps, names, ", ".join(names) or _name_of(declaration), cause)
+        for earlier in self._declarations if declaration.is_class else ():
+            words = words_of(earlier.tokens)
+            if (
+                earlier.namespace == declaration.namespace
+                and not earlier.heading
+                and words[-2:-1] == names[:1]
+            ):
+                self._blank(earlier.tokens)  # A forward declaration would clash with the trap.
+
+    def cut_statements(self, gone: set[str], whole_bodies: bool) -> None:
+        for function in self._functions:
+            # A device lambda may depend on any statement before it.
+            if whole_bodies or not self._is_the_hosts(words_of(function.body)):
+                if cause := self._cause(function.body):
+                    self._cut_from(function, function.body, cause)
+            else:
+                self._cut_block(function, statements(function.body), gone)
+
+    def _cut_block(self, function: Declaration, block: Sequence[Statement], gone: set[str]) -> None:
+        for statement in block:
+            missing = next((word for word in words_of(statement.own) if word in gone), None)
+            if cause := self._cause(statement.own) or (missing and f"{missing} was set aside"):
+                self._cut_from(function, statement.tokens, cause)
+                gone = gone if statement.inner else gone | set(declared_names(statement.tokens))
+            else:
+                self._cut_block(function, statement.inner, gone)
+
+    def _cut_from(self, function: Declaration, tokens: Sequence[Token], cause: str) -> None:
+        trap = _TRAP + _name_of(function)
+        statement = f'asm volatile("{trap};");'
+        if "".join(words_of(tokens)) != statement.replace(" ", ""):
+            self._replace(tokens, statement, [trap], _name_of(function), cause)
+
+    def _is_the_hosts(self, words: Sequence[str]) -> bool:
+        marked = any(word in self._marks or _LIBRARY_DEVICE_MARK.fullmatch(word) for word in set(words))
+        return not marked and not (words[0] == "template" and _SPECIALIZATION.match(" ".join(words)))
+
+    def _cause(self, tokens: Iterable[Token]) -> str | None:
+        return next((self._faults[token.start()] for token in tokens if token.start() in self._faults), None)
+
+    def _replace(
+        self, tokens: Sequence[Token], text: str, names: Iterable[str], owner: str, cause: str
+    ) -> None:
+        self._blank(tokens)
+        self.characters[tokens[0].start()] = text or " "
+        line = self._lines.number(tokens[0].start())
+        self.set_aside.append(SetAside(self.name, line, owner, frozenset(names), cause))
+
+    def _blank(self, tokens: Sequence[Token]) -> None:
+        for token in tokens:
+            self.characters[token.start() : token.end()] = re.sub(r"[^\n]", " ", token[0])
 
 
-def _ends_at_brace(heading: str, following: list[str]) -> bool:
-    may_declare_variable = _CLASS.search(heading) and not _FUNCTION.fullmatch(heading)
-    return not may_declare_variable and following not in ([";"], [","], ["{"], ["("], ["catch"])
+def _is_prototype(declaration: Declaration) -> bool:
+    """`const int n(3);` looks like one, and is a constant."""
+    before, bracket, after = " ".join(words_of(declaration.tokens)).partition(" ( ")
+    words = set(before.split())
+    is_constant = "constexpr" in words or ("const" in words and words.isdisjoint("*&"))
+    is_other = not words.isdisjoint({"=", "typedef", "using", "static_assert", "alignas", "decltype"})
+    is_pointer = after.startswith("* ")
+    return bool(bracket) and not (declaration.heading or is_constant or is_other or is_pointer)
 
 
-def _partner(words: list[str], opened: int) -> int:
-    """Where a bracket closes, or the end if it never does."""
-    depth, opener = 0, words[opened]
-    for position in range(opened, len(words)):
-        depth += (words[position] == opener) - (words[position] == _CLOSERS[opener])
-        if not depth:
-            return position
-    return len(words)
+def _name_of(declaration: Declaration) -> str:
+    text = declaration.heading or " ".join(words_of(declaration.tokens))
+    found = re.search(r"(\w+) \(", text) or re.search(r"(\w+)\W*$", text)
+    return found[1] if found else "code"
+
+
+class _Lines:
+    """The line that the compiler would name for each offset of a text."""
+
+    def __init__(self, text: str) -> None:
+        self._ends = [line.start() for line in re.finditer("\n", text)]
+        # Pre-included headers stand before the source's own first line.
+        restart = re.match(r'(?:#include ".*"\n)+#line 1\n', text)
+        self._skipped = restart[0].count("\n") if restart else 0
+
+    def number(self, offset: int) -> int:
+        return bisect_left(self._ends, offset) + 1 - self._skipped
+
+
+def _macros(texts: Iterable[str]) -> dict[str, str]:
+    """For each macro's name, the text of all its definitions."""
+    macros: dict[str, str] = {}
+    for text in texts:
+        for definition in filter(None, (_DEFINE.match(directive[0]) for directive in directives(text))):
+            macros[definition[1]] = f"{macros.get(definition[1], '')} {definition[2]}"
+    return macros
+
+
+def _with_macros_for(names: Iterable[str], macros: Mapping[str, str]) -> set[str]:
+    """These names, and every macro that expands to something with one of them."""
+    found, words = set(names), {name: set(re.findall(r"\w+", body)) for name, body in macros.items()}
+    while more := {name for name in macros if not words[name].isdisjoint(found)} - found:
+        found |= more
+    return found
+
+
+def _device_marks(sources: Sources, options: Sequence[str]) -> set[str]:
+    given = (f"#define {option[2:]}" for option in options if option.startswith("-D"))
+    return _with_macros_for(_DEVICE_MARKS, _macros([*sources.texts, *given]))

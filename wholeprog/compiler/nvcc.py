@@ -20,7 +20,7 @@ from wholeprog.compiler.sources import Sources
 from wholeprog.errors import CompileError
 
 _SOURCE, _OUTPUT, _PREPROCESSOR_OPTIONS = "source.cu", "output", "preprocessor-options"
-_STAND_INS = "stand-ins"
+_PTX, _STAND_INS = "source.ptx", "stand-ins"
 # These change what nvcc or gcc does, so they are part of the cache key.
 _ENVIRONMENT = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CPATH", "CPLUS_INCLUDE_PATH")
 _ENTERED_FILE = re.compile(rb'\n# 1 "(/(?:[^"\\\n]|\\.)*)" 1')  # how gcc marks the start of a header
@@ -87,17 +87,18 @@ def _run(arguments: Sequence[str], files: Mapping[str, str], watched: Sequence[s
             if "-ptx" in arguments:
                 output = output.replace(b'"' + bytes(folder) + b"/", b'"')  # from the line table
             given = [each for each in arguments if os.path.isabs(each) and os.path.isfile(each)]
-            read = [*tools, *given, *watched, *_headers_read(folder)]
+            preprocessed = [output] if "-E" in arguments else list(map(Path.read_bytes, folder.glob("*.ii")))
+            read = [*tools, *given, *watched, *_headers_in(preprocessed)]
     except OSError as error:
         raise CompileError(f"cannot run nvcc: {error}") from error
-    return Compiled(
-        succeeded, log if succeeded or log else f"nvcc ended with status {done.returncode}", output, read=read
-    )
+    if not succeeded and not any(preprocessed) and _PTX not in files:
+        # It stopped before it could say what it had read.
+        return Compiled(False, log or f"nvcc ended with status {done.returncode}")
+    return Compiled(succeeded, log, output, read=read)
 
 
-def _headers_read(folder: Path) -> list[str]:
-    """From the preprocessed text, which --keep leaves behind."""
-    entered = {name for path in folder.glob("*.ii") for name in _ENTERED_FILE.findall(path.read_bytes())}
+def _headers_in(preprocessed: Sequence[bytes]) -> list[str]:
+    entered = {name for text in preprocessed for name in _ENTERED_FILE.findall(text)}
     return sorted(os.fsdecode(re.sub(rb"\\(.)", rb"\1", name)) for name in entered)
 
 
@@ -121,7 +122,15 @@ def build(sources: Sources, options: Sequence[str], stand_ins: Mapping[str, str]
         f"-Xcompiler=@{_PREPROCESSOR_OPTIONS}",
         _SOURCE,
     ]
-    return run(arguments, files, list(map(str, sources.folders)))
+    # A header that is installed later ends a stand-in's service.
+    return run(arguments, files, [*map(str, sources.folders), *(["/usr/include"] if stand_ins else [])])
+
+
+def stand_ins_taken(sources: Sources, options: Sequence[str], stand_ins: Mapping[str, str]) -> list[str]:
+    """The headers that the source really includes and that are not installed. This only preprocesses."""
+    marks = {name: f'"{_STAND_INS}: {name}"' for name in stand_ins}
+    text = build(sources, ["-E", "-allow-unsupported-compiler", *options], marks).output
+    return [name for name, mark in marks.items() if mark.encode() in text]
 
 
 def compile_to_ptx(
@@ -139,6 +148,6 @@ def compile_to_ptx(
 def assemble(ptx: Compiled, options: Sequence[str]) -> Compiled:
     """The cubin of what `compile_to_ptx` made."""
     options = [word for word in options if not word.startswith(("-D", "-U"))]
-    files = {"source.ptx": ptx.output.decode(errors="surrogateescape")}
+    files = {_PTX: ptx.output.decode(errors="surrogateescape")}
     compiled = run(["-cubin", "-allow-unsupported-compiler", *options, *files], files)
     return replace(compiled, symbols=ptx.symbols)

@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from wholeprog.compiler.host_libraries import stand_ins
 from wholeprog.compiler.results import Compiled, compiler_versions, through_cache
 from wholeprog.compiler.sources import Sources
 from wholeprog.compiler.standard_headers import STANDARD_HEADERS
@@ -29,7 +30,7 @@ _TRACELESS = re.compile(
 
 
 def compile_cuda(sources: Sources, options: Sequence[str], expressions: Sequence[str]) -> Compiled:
-    headers = STANDARD_HEADERS | sources.headers
+    headers = STANDARD_HEADERS | stand_ins(sources.outside_headers()) | sources.headers
     searched = list(map(str, sources.folders))
     inputs = (
         sources.name,

@@ -41,12 +41,14 @@ class Options:
     Attributes:
         suffixes: for an SM number, the "a" or "f" of an -arch option. Its target is also tried first.
         passed: what goes to the compiler as it is.
+        sets_aside_quietly: whether host code that does not compile may go without a warning.
     """
 
     suffixes: dict[int, str] = field(default_factory=dict)
     include_folders: list[Path] = field(default_factory=list)
     preincludes: list[str] = field(default_factory=list)
     passed: list[str] = field(default_factory=list)
+    sets_aside_quietly: bool = False
 
     def architecture(self, target: Target) -> str:
         """A family, such as sm_120f, covers each target that runs its code."""
@@ -82,6 +84,8 @@ def parse_options(given: str | Iterable[str] | None) -> Options:
             )
         if name in _WITH_VALUE:
             _add(options, _WITH_VALUE[name], value or next(words, ""))
+        elif word == "--set-aside-host-code":
+            options.sets_aside_quietly = True
         elif not _IMPLIED.fullmatch(word):
             options.passed.append(word)
     return options

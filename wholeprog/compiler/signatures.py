@@ -21,6 +21,9 @@ namespace __wholeprog {
 template <class _Tp, bool = __is_enum(_Tp)> struct __plain { typedef _Tp __type; };
 template <class _Tp> struct __plain<_Tp, true> { typedef __underlying_type(_Tp) __type; };
 template <class _Tp> struct __plain<_Tp*, false> { typedef typename __plain<_Tp>::__type* __type; };
+template <class _Tp> struct __plain<const _Tp*, false> {
+    typedef const typename __plain<_Tp>::__type* __type;
+};
 template <class _Tp, size_t _Np> struct __plain<_Tp[_Np], false> : __plain<_Tp> {};
 template <class... _Ts> struct __listed { typedef void (*__list)(typename __plain<_Ts>::__type...); };
 template <class _Tp> struct __types;

@@ -43,11 +43,9 @@ _EMPTY = (
     "iomanip ios iostream istream iterator list map memory mutex new optional ostream queue random set "
     "sstream stack stdexcept string string_view thread typeinfo unordered_map unordered_set vector "
     "any charconv clocale cwchar forward_list locale regex shared_mutex span streambuf valarray variant "
-    "arpa/inet.h dirent.h dlfcn.h fcntl.h getopt.h glob.h malloc.h memory.h mpi.h netinet/in.h omp.h "
+    "arpa/inet.h dirent.h dlfcn.h fcntl.h getopt.h glob.h malloc.h memory.h netinet/in.h omp.h "
     "pthread.h sched.h strings.h sys/ioctl.h sys/mman.h sys/resource.h sys/socket.h sys/stat.h sys/time.h "
-    "sys/utsname.h sys/wait.h unistd.h "
-    "cublas.h cublasLt.h cublas_v2.h cuda_profiler_api.h cudnn.h cufft.h curand.h cusolverDn.h cusparse.h "
-    "nccl.h nvml.h nvToolsExt.h nvtx3/nvToolsExt.h nvtx3/nvToolsExtCudaRt.h"
+    "sys/utsname.h sys/wait.h unistd.h"
 )
 
 # <cub/cub.cuh> itself refuses NVRTC, for the sake of its host-side half.
@@ -104,7 +102,7 @@ _BODIES = {
 STANDARD_HEADERS = {name: "#pragma once\n" + body for name, body in _BODIES.items()}
 
 # nvcc includes these headers unasked, so files use what they declare. For each such name, its header.
-IMPLICIT_NAMES = {
+_IMPLICIT_NAMES = {
     **dict.fromkeys(_INTEGER_TYPES, "stdint.h"),
     **dict.fromkeys(_MATH_CONSTANTS, "math.h"),
     **dict.fromkeys(_MATH_FUNCTIONS.split(), "math.h"),
@@ -119,3 +117,9 @@ IMPLICIT_NAMES = {
         for end in ("MIN", "MAX")
     },
 }
+
+
+def implicit_header(name: str) -> str | None:
+    """The header that would have declared a name under nvcc, if NVRTC can have it too."""
+    is_runtime_call = name.startswith("cuda") and name[4:5].isupper()
+    return "cuda_device_runtime_api.h" if is_runtime_call else _IMPLICIT_NAMES.get(name)

@@ -16,21 +16,23 @@ from wholeprog.compiler.builders import (
     MAIN_TARGETS,
     Builder,
     CubinBuilder,
-    CudaBuilder,
     FatbinBuilder,
+    HostFileBuilder,
     PtxBuilder,
 )
+from wholeprog.compiler.cuda_source import CudaBuilder
 from wholeprog.compiler.lowered import LoweredKernel, Source, lowered_cubin
+from wholeprog.compiler.names import KernelNames, with_parameters
 from wholeprog.compiler.options import Options, parse_options, strings
 from wholeprog.compiler.programs import program_images
 from wholeprog.compiler.sources import clean, decode, printable, read_file
 from wholeprog.dsl.schedule import Form, Schedule, launch
 from wholeprog.encoding.targets import MAX_STACK_BYTES, SM86, Target, find_target, round_up
-from wholeprog.errors import PlanError
+from wholeprog.errors import CompileError, FileError, PlanError, SassError
 from wholeprog.files import user_path
 from wholeprog.regions.cubin.elf import ELF_MAGIC
-from wholeprog.regions.cubin.fatbin import FATBIN_MAGIC
-from wholeprog.regions.cubin.mangling import demangle, plain_name, signature_of
+from wholeprog.regions.cubin.fatbin import FATBIN_MAGIC, is_host_file
+from wholeprog.regions.cubin.mangling import demangle
 from wholeprog.regions.cubin.reader import RefusedKernel
 from wholeprog.regions.kernel import KernelImage, Parameter
 from wholeprog.regions.listing.reader import read_sass
@@ -70,7 +72,8 @@ class Kernel:
 
     def image(self, target: str | Target) -> KernelImage:
         """The machine code for a target, compiled if need be: the same object each time."""
-        built = self.module._built_for(find_target(target)).get(self._key)
+        kernels = self.module._built_for(find_target(target))
+        built = kernels.get(self._key) or self._namesake(kernels)
         if built is None:
             raise PlanError(f"{self.module.name} has no kernel {self.name!r} when it is built for {target}")
         if isinstance(built, LoweredKernel):
@@ -78,6 +81,15 @@ class Kernel:
         if isinstance(built, RefusedKernel):
             raise PlanError(f"kernel {self.name!r} of {self.module.name} cannot be launched: {built.reason}")
         return built
+
+    def _namesake(self, kernels: Mapping[str, _Built]) -> _Built | None:
+        """One target may take NVRTC and another nvcc, whose symbols differ in how they spell `uint64_t`."""
+        first = self.module._built_for(self._first_target)
+        before, now = (
+            [each for each in built.values() if each.name == self.name] for built in (first, kernels)
+        )
+        spellings = {demangle(each.symbol).replace("long long", "long") for each in (*before, *now)}
+        return now[0] if len(before) == len(now) == len(spellings) == 1 else None
 
     def launch(
         self,
@@ -122,6 +134,7 @@ class Module:
         self._programs: Sequence[Program] = ()  # of a module that is written in SASS
         self._built: dict[str, dict[str, _Built]] = {}
         self._kernels: dict[str, Kernel] = {}
+        self._names: KernelNames | None = None
         self._found: dict[str, Kernel] = {}
         self._untried = [find_target(target) for target in targets]
         errors = self._try_next_target()
@@ -213,6 +226,7 @@ class Module:
                 continue
             for key, each in built.items():
                 self._kernels.setdefault(key, Kernel(self, key, each, target))
+            self._names = None
             break
         return errors
 
@@ -220,23 +234,18 @@ class Module:
         """The kernels that the most exact reading of `name` fits."""
         if exact := self._kernels.get(name) or self._kernels.get(demangle(name)):
             return [exact]
-        wanted = _canonical(name)
-        aliased = {demangle(symbol) for alias, symbol in self._aliases.items() if _canonical(alias) == wanted}
-        readings: list[Callable[[Kernel], bool]] = [
-            lambda kernel: demangle(kernel.symbol) in aliased,
-            lambda kernel: wanted in (_canonical(kernel.name), _canonical(_with_parameters(kernel))),
-            lambda kernel: _canonical(kernel.name).partition("<")[0] == wanted,
-            lambda kernel: (
-                plain_name(kernel.name) == wanted or _canonical(kernel.name).endswith(f"::{wanted}")
-            ),
-        ]
-        fitting = (list(filter(fits, self._kernels.values())) for fits in readings)
-        return next(filter(None, fitting), [])
+        if self._names is None:
+            spellings = {key: (kernel.name, kernel.symbol) for key, kernel in self._kernels.items()}
+            self._names = KernelNames(spellings, self._aliases)
+        return [self._kernels[key] for key in self._names.find(name)]
 
     def _unique_names(self) -> dict[Kernel, str]:
         """For each kernel, a name that finds it: overloads carry their parameter types."""
         uses = Counter(kernel.name for kernel in self._kernels.values())
-        return {k: k.name if uses[k.name] == 1 else _with_parameters(k) for k in self._kernels.values()}
+        return {
+            k: k.name if uses[k.name] == 1 else with_parameters(k.name, k.symbol)
+            for k in self._kernels.values()
+        }
 
     def _ambiguous(self, name: str, matches: list[Kernel]) -> PlanError:
         names = self._unique_names()
@@ -259,19 +268,6 @@ def _by_key(kernels: Iterable[_Built]) -> dict[str, _Built]:
     return {demangle(s) if uses[demangle(s)] == 1 else s: each for s, each in by_symbol.items()}
 
 
-def _canonical(name: str) -> str:
-    """One spelling for `&::scale<const float *, 4u>` and `scale<float const*, 4>`."""
-    name = re.sub(r"\bunsigned\b(?!\s+(?:int|char|short|long))", "unsigned int", name)
-    name = re.sub(r"\bconst\s+([\w: ]+?)\s*\*", r"\1 const*", name)
-    name = re.sub(r"\b(\d+)[uUlL]+\b", r"\1", name)
-    return re.sub(r"\s+", "", name).removeprefix("&").removeprefix("::")
-
-
-def _with_parameters(kernel: Kernel) -> str:
-    types = signature_of(kernel.symbol).types
-    return kernel.symbol if types is None else f"{kernel.name}({', '.join(types)})"
-
-
 def _listing(names: list[str]) -> str:
     more = f" and {len(names) - _LISTED_NAMES:,} more" if len(names) > _LISTED_NAMES else ""
     return ", ".join(map(repr, names[:_LISTED_NAMES])) + more if names else "no kernels"
@@ -282,7 +278,9 @@ def _first_and_different(errors: list[PlanError]) -> PlanError:
     distinct: dict[str, str] = {}
     for error in errors[:2]:
         distinct.setdefault(re.sub(r"sm_\d+", "", str(error)), str(error))
-    return PlanError("\n\n".join(distinct.values()) or "a module needs at least one target")
+    return (type(errors[0]) if errors else PlanError)(
+        "\n\n".join(distinct.values()) or "a module needs at least one target"
+    )
 
 
 @contextmanager
@@ -292,7 +290,10 @@ def _naming(name: str) -> Iterator[None]:
     except PlanError as error:
         if str(error).startswith(name):
             raise
-        raise PlanError(f"{name}: {error}") from error
+        kind = next(
+            (kind for kind in (CompileError, FileError, SassError) if isinstance(error, kind)), PlanError
+        )
+        raise kind(f"{name}: {error}") from error
 
 
 def load(
@@ -303,6 +304,8 @@ def load(
     stack: int | None = None,
 ) -> Module:
     """A module from a .cu, .ptx, .cubin, .fatbin or .sass file, from a file's bytes, or from typed programs.
+
+    A host object, library or executable gives the kernels that were compiled into it.
 
     Args:
         options: for the compiler, such as `["-DTILE=16", "-lineinfo"]`.
@@ -359,9 +362,11 @@ def _builder(
     """A file's first bytes tell its kind, and failing that its suffix."""
     suffix = path.suffix.lower() if path else ""
     if not data:
-        raise PlanError("it is empty")
+        raise FileError("it is empty")
     if data.startswith(FATBIN_MAGIC):
         return FatbinBuilder(name, data, options, stack)
+    if is_host_file(data):
+        return HostFileBuilder(name, data, options, stack)
     if data.startswith(ELF_MAGIC) or suffix == ".cubin":
         if options.passed:
             raise PlanError(f"a cubin is already compiled, so the options {options.passed} cannot apply")
@@ -371,7 +376,7 @@ def _builder(
         return PtxBuilder(name, text, options, stack)
     if path and (suffix in _CUDA_SUFFIXES or "__global__" in text):
         return CudaBuilder(name, text, path.absolute().parent, options, expressions, stack)
-    raise PlanError(f"it is not a cubin, a fatbin, PTX or a CUDA C++ file: it starts with {data[:16]!r}")
+    raise FileError(f"it is not a cubin, a fatbin, PTX or a CUDA C++ file: it starts with {data[:16]!r}")
 
 
 def _module(builder: Builder, expressions: list[str]) -> Module:
