@@ -160,7 +160,8 @@ def test_an_installed_library_is_not_set_aside(tmp_path):
         "void go(torch::Tensor x) { k<<<1, 1>>>(x.data_ptr<int>()); }\n"
         'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("go", &go); }',
         "#include <cstdio>\n__global__ void k(int* x) { *x = SEEK_END + 1; }",
-        "int three() { return 3; }\n__global__ void k(int* x) { *x = three(); }\nint main() { k<<<1, 1>>>(0); }",
+        "int three() { return 3; }\n__global__ void k(int* x) { *x = three(); }\n"
+        "int main() { k<<<1, 1>>>(0); }",
     ],
     ids=["thrust-on-device", "thrust-on-host", "torch", "libc-constant", "unmarked-helper"],
 )

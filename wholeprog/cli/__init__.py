@@ -18,6 +18,7 @@ COMMANDS = (
     "demo",
     "build",
     "run",
+    "exec",
     "inspect",
     "verify",
     "profile",

@@ -22,6 +22,7 @@ MAIN_TARGETS = (SM86, SM121)
 ALL_TARGETS = tuple(dict.fromkeys([*MAIN_TARGETS, *TARGETS.values()]))
 
 _PTX_TARGET = re.compile(r"\.target\s+[^\n]*?\bsm_(\d{1,4})([af]?)\b")
+_WARNING = re.compile(r"(?m)^(\S.*\(\d+\): warning|Remark:).*\n( .*\n|\n)*")
 _LONGEST_LOG = 8000
 
 
@@ -53,7 +54,8 @@ class Builder(ABC):
 
 def checked_output(compiled: Compiled, target: Target) -> bytes:
     if not compiled.succeeded:
-        log = compiled.log[:_LONGEST_LOG] + "\n..." * (len(compiled.log) > _LONGEST_LOG)
+        errors = _WARNING.sub("", compiled.log)
+        log = errors[:_LONGEST_LOG] + "\n..." * (len(errors) > _LONGEST_LOG)
         raise CompileError(f"compiling for {target} failed:\n{log}")
     return compiled.output
 

@@ -38,6 +38,7 @@ class _Attempt:
     Attributes:
         parse: runs the same compiler on other sources and name expressions, only for the symbols.
         why_cut: what the machine lacks, if that is why host code was set aside.
+        met_host_code: whether NVRTC found a function or variable with no device mark.
     """
 
     compiled: Compiled
@@ -45,6 +46,7 @@ class _Attempt:
     parse: Callable[[Sources, list[str]], Compiled]
     set_aside: Sequence[SetAside] = ()
     why_cut: str = ""
+    met_host_code: bool = False
 
 
 class CudaBuilder(Builder):
@@ -79,7 +81,7 @@ class CudaBuilder(Builder):
         has_host_code = host_code.has_host_code(sources)
         if not has_host_code or any("__CUDACC_RTC__" in text for text in sources.texts):
             plain = self._with_nvrtc(target, may_cut=False)
-            has_host_code = host_code.has_host_code(sources, plain.compiled.log) or has_host_code
+            has_host_code = has_host_code or plain.met_host_code
             # Both compilers end in the same assembler, so its verdict stands.
             if plain.compiled.succeeded or "ptxas " in plain.compiled.log:
                 return plain
@@ -114,7 +116,8 @@ class CudaBuilder(Builder):
                 options.extend(option for option in remedies if option not in options)
             return compiled
 
-        return self._cutting(build, parse, self._library_headers, may_cut, is_nvcc=False)
+        attempt = self._cutting(build, parse, self._library_headers, may_cut, is_nvcc=False)
+        return replace(attempt, met_host_code="-default-device" in options)
 
     def _with_nvcc(self, target: Target, may_cut: bool) -> _Attempt:
         options = [self._options.architecture(target), *self._options.passed]
@@ -159,7 +162,9 @@ class CudaBuilder(Builder):
             faults = host_code.faults_in_log(sources, compiled.log)
             sources, more = host_code.without_faults(sources, options, faults, whole_bodies=not is_nvcc)
             if not more:
-                compiled = replace(compiled, log=host_code.first_causes(compiled.log, gone) + compiled.log)
+                compiled = replace(
+                    compiled, log=host_code.first_causes(sources, compiled.log, gone) + compiled.log
+                )
                 break
             gone += more
         return _Attempt(compiled, sources, parse, gone)

@@ -37,7 +37,6 @@ _INSTANTIATED_AT = re.compile(r"(?m) at line (\d+)(?: of (.+?))? *$")
 _QUOTED_NAME = re.compile(r"""["'](\w+)["']""")
 _DEVICE_MARKS = frozenset({"__global__", "__device__", "__constant__", "__shared__", "__managed__"})
 _LIBRARY_DEVICE_MARK = re.compile(r"_CCCL_\w+|[A-Z_\d]*(HOST_?DEVICE|_DEVICE)_*")
-_HOST_SIGNS = re.compile(r"host function|__host__ function|kernel launch|host variable")
 _SPECIALIZATION = re.compile(r"template < (> |.*> (struct|class|union) [\w: ]+ <)")
 _TRAP = "set_aside_in_"
 
@@ -61,11 +60,11 @@ class SetAside:
     cause: str
 
 
-def has_host_code(sources: Sources, log: str = "") -> bool:
-    """Whether the text launches a kernel or has a main, or NVRTC's log speaks of the host."""
+def has_host_code(sources: Sources) -> bool:
+    """Whether the text launches a kernel or has a main."""
     suspects = (text for text in sources.texts if "<<<" in text or "main" in text)
     launches = (re.search(r"<<<|\b(int|void)\s+main\s*\(", without_comments(text)) for text in suspects)
-    return bool(_HOST_SIGNS.search(log)) or any(launches)
+    return any(launches)
 
 
 def faults_in_log(sources: Sources, log: str) -> Faults:
@@ -167,12 +166,13 @@ def without_faults(
     return replace(sources, text=texts.pop(sources.name), headers=texts), set_aside
 
 
-def first_causes(log: str, gone: Sequence[SetAside]) -> str:
+def first_causes(sources: Sources, log: str, gone: Sequence[SetAside]) -> str:
     """Why those things went that the device's code turned out to need."""
-    missed = set(_QUOTED_NAME.findall(log))
+    missed, macros = set(_QUOTED_NAME.findall(log)), _macros(sources.texts)
     for error in _ERROR.finditer(log):  # A name that became a namespace is not quoted, but its line is.
         missed.update(re.findall(r"\w+", "".join(error[0].splitlines()[1:2])))
-    return "".join(dict.fromkeys(f"{each.cause}\n" for each in gone if each.names & missed))
+    missed.update(word for name in missed & macros.keys() for word in re.findall(r"\w+", macros[name]))
+    return "".join(dict.fromkeys(f"{each.cause}\n" for each in gone if {each.owner, *each.names} & missed))
 
 
 class _File:
