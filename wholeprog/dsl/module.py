@@ -98,9 +98,18 @@ class Kernel:
         block: int | Sequence[int],
         shared: int = 0,
         name: str | None = None,
+        cluster: int | Sequence[int] | None = None,
+        cooperative: bool | None = None,
     ) -> Schedule:
-        """A schedule of one launch. `shared` is the bytes of dynamic shared memory."""
-        return launch(self, args, grid, block, shared, name)
+        """A schedule of one launch. `grid` counts blocks, with or without clusters.
+
+        Args:
+            shared: bytes of dynamic shared memory.
+            cluster: the shape of its clusters, where the kernel does not fix it.
+            cooperative: whether all its blocks must be resident at once. By default they must if the
+                kernel uses `grid.sync()`.
+        """
+        return launch(self, args, grid, block, shared, name, cluster, cooperative)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name} of {self.module.name}>"
