@@ -1,9 +1,10 @@
 import os
+import signal
 import stat
 
 import pytest
 
-from wholeprog import cache
+from wholeprog import PlanError, cache
 from wholeprog.files import replacing
 
 
@@ -55,3 +56,42 @@ def test_a_pipe_is_written_to_and_stays_a_pipe(folder):
             file.write(b"through")
         assert reader.read() == b"through"
     assert path.is_fifo()
+
+
+def test_the_entries_used_longest_ago_go_past_the_limit(folder, monkeypatch):
+    monkeypatch.setenv("WHOLEPROG_CACHE_MIB", "1")
+    (folder / "kind").mkdir()
+    (folder / "kind" / "notes.txt").write_bytes(bytes(1 << 20))
+    keys = [cache.cache_key(str(number)) for number in range(200)]
+    for number, key in enumerate(keys):
+        cache.store("kind", key, bytes(20_000))
+        os.utime(folder / "kind" / key, (number, number))
+        assert cache.fetch("kind", keys[0]), "the first stays, since it is in use"
+    kept = [key for key in keys if cache.fetch("kind", key)]
+    assert 35 <= len(kept) <= 60 and kept[1:] == keys[1 - len(kept) :]
+    assert (folder / "kind" / "notes.txt").exists(), "it is not the cache's"
+
+
+def test_a_limit_that_is_no_number_is_refused(monkeypatch):
+    monkeypatch.setenv("WHOLEPROG_CACHE_MIB", "4G")
+    with pytest.raises(PlanError, match="WHOLEPROG_CACHE_MIB"):
+        cache.store("kind", "key", b"")
+
+
+@pytest.mark.parametrize("has_nameless_files", [True, False])
+def test_a_killed_writer_leaves_nothing_for_good(folder, monkeypatch, has_nameless_files):
+    if not has_nameless_files:
+        monkeypatch.setattr(os, "O_TMPFILE", 0)  # so opening the folder fails, as it does on NFS
+    (folder / "file").write_bytes(b"old")
+    if not (child := os.fork()):
+        with replacing(folder / "file") as file:
+            file.write(bytes(100_000))
+            os.kill(os.getpid(), signal.SIGKILL)
+    os.waitpid(child, 0)
+    assert (folder / "file").read_bytes() == b"old"
+    assert len(os.listdir(folder)) == (1 if has_nameless_files else 2)
+    with replacing(folder / "one") as one:
+        one.write(bytes(100_000))
+        with replacing(folder / "two"):  # This must not take the first for abandoned.
+            pass
+    assert sorted(os.listdir(folder)) == ["file", "one", "two"]

@@ -5,6 +5,7 @@ import pytest
 from tests.support.modules import KERNELS, described
 from tests.support.toolkit import MAIN_TARGETS, nvcc
 from wholeprog import PlanError
+from wholeprog.compiler import names
 from wholeprog.dsl.module import Module, compile, load
 from wholeprog.encoding.targets import SM86, SM121
 from wholeprog.regions.kernel import KernelImage
@@ -71,9 +72,9 @@ def test_a_cubin_alone_does_not_guess_them(module):
 
 
 def test_parameter_names(module):
-    names = [parameter.name for parameter in module["everything"].parameters]
-    assert names[:9] == ["real", "count", "index", "half_", "flag", "mode", "many", "both", "any"]
-    assert names[-3:] == [None, "small", "indirect"]
+    found = [parameter.name for parameter in module["everything"].parameters]
+    assert found[:9] == ["real", "count", "index", "half_", "flag", "mode", "many", "both", "any"]
+    assert found[-3:] == [None, "small", "indirect"]
     assert [parameter.name for parameter in module["scale<float, 4>"].parameters] == ["p", "by"]
     assert [parameter.name for parameter in module["from_macro"].parameters] == [None, None]
 
@@ -263,3 +264,24 @@ def test_a_module_from_a_function():
 def test_mistaken_arguments(call, argument, complaint):
     with pytest.raises(PlanError, match=complaint):
         call(argument)
+
+
+def test_const_vectors_and_complex_numbers():
+    source = """#include <cuComplex.h>
+    enum class Mode : char { slow };
+    extern "C" __global__ void k(const float* __restrict__ a, float* const b, const float** c,
+        float* const* d, const int (*e)[4], const Mode* f, const volatile int* g,
+        const cuDoubleComplex* h, float4 i, uchar3* j) {}
+    """
+    for module in (compile(source), load(compile(source.replace('extern "C"', "")).cubin("sm_86"))):
+        parameters = module["k"].parameters
+        assert "".join(name for name, p in zip("abcdefghij", parameters, strict=True) if p.const) == "adefgh"
+        assert [p.vector for p in parameters[6:]] == [None, ("float64", 2), ("float32", 4), ("uint8", 3)]
+
+
+def test_finding_every_kernel_reads_each_name_a_fixed_number_of_times(monkeypatch):
+    count, reads, canonical = 300, [], names._canonical
+    monkeypatch.setattr(names, "_canonical", lambda name: reads.append(name) or canonical(name))
+    module = Module(lambda target: [KernelImage(f"ns::k{n}", target, bytes(16), 8) for n in range(count)])
+    assert [module[f"k{n}"].name for n in range(count)] == [f"ns::k{n}" for n in range(count)]
+    assert len(reads) <= 4 * count

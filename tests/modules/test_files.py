@@ -9,6 +9,7 @@ from tests.support.modules import KERNELS, described
 from tests.support.toolkit import ROOT
 from wholeprog import PlanError
 from wholeprog.compiler import nvrtc as compiler
+from wholeprog.compiler import results
 from wholeprog.dsl.module import compile, load
 
 MAIN = """// Größe der Kachel
@@ -36,6 +37,7 @@ SAVED = {
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "utf-16-unmarked": lambda text: text.encode("utf-16-le"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "mark-then-latin-1": lambda text: b"\xef\xbb\xbf" + text.encode("latin-1"),
     "no-last-newline": lambda text: text.rstrip().encode(),
     "dos-end-mark": lambda text: text.encode() + b"\x1a",
 }
@@ -66,6 +68,14 @@ def test_however_source_is_saved(tmp_path, save):
     assert [p.name for p in load(str(tmp_path / "é k.PTX"))["k"].parameters] == ["out", "value"]
 
 
+@pytest.mark.parametrize(
+    ("comment", "encoding"), [("向量加法", "gbk"), ("Привет", "cp1251"), ("ソート", "sjis")]
+)
+def test_comments_in_other_encodings(tmp_path, comment, encoding):
+    (tmp_path / "k.cu").write_bytes(f"// {comment}\n__global__ void k() {{}}\n".encode(encoding))
+    assert list(load(tmp_path / "k.cu")) == ["k"]
+
+
 def test_a_path_that_is_not_utf_8_or_has_quotes(tmp_path):
     assert shared_bytes(load(write_project(tmp_path / 'caf\udce9 "x"'))) == 48
 
@@ -94,14 +104,69 @@ def test_headers_of_one_name_in_two_folders(tmp_path):
     assert list(compile(source, options=[f"-I{tmp_path / 'a'}", "-I", str(tmp_path)])) == ["k"]
 
 
-@pytest.mark.parametrize("include", ['#include "real.h"', '#define NAME "real.h"\n#include NAME'])
-def test_a_changed_header_is_seen(tmp_path, include):
-    (tmp_path / "k.cu").write_text(include + "\n__global__ void k(Real x) {}")
+INCLUDES = {
+    "plain": '#include "real.h"',
+    "macro": '#define NAME "real.h"\n#include NAME',
+    "after-a-comment": '/*\n*/ #include "real.h"',
+    "around-a-comment": '# /**/ include /**/ "real.h"',
+    "spliced": '#inc\\\nlude "real.h"',
+    "digraph": '%:include "real.h"',
+}
+
+
+@pytest.mark.parametrize("host", ["", pytest.param("\nint main() {}", marks=pytest.mark.long, id="nvcc")])
+@pytest.mark.parametrize("include", INCLUDES.values(), ids=INCLUDES)
+def test_a_changed_header_is_seen(tmp_path, include, host, monkeypatch):
+    if not host:
+        monkeypatch.setenv("PATH", "/nowhere")  # so that nvcc does not try the missing header too
+    monkeypatch.setattr(results, "_CLOCK_TICK_NANOSECONDS", 0)  # or files this fresh would not be cached
+    (tmp_path / "k.cu").write_text(include + "\n__global__ void k(Real x) {}" + host)
     with pytest.raises(PlanError, match=r"real\.h"):
         load(tmp_path / "k.cu")
     for real, dtype in (("float", "float32"), ("short", "int16")):
         (tmp_path / "real.h").write_text(f"typedef {real} Real;")
         assert described(load(tmp_path / "k.cu")["k"]) == [(dtype, False)]
+
+
+def test_a_header_that_only_the_compiler_finds_is_cached_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "_CLOCK_TICK_NANOSECONDS", 0)
+    (project := tmp_path / "project").mkdir()
+    (project / "real.h").write_text(REAL)
+    (project / "k.cu").write_text(INCLUDES["macro"] + "\n__global__ void k(Real x) {}")
+    load(project / "k.cu")
+    monkeypatch.setattr(compiler, "_run_nvrtc", None)
+    assert described(load(project / "k.cu")["k"]) == [("float64", False)]
+
+
+@pytest.mark.parametrize(
+    ("log", "is_kept"),
+    [
+        ('k.cu(1): error: identifier "signal" is undefined\n  out of memory;', True),
+        ("ptxas application ptx input, line 20; error   : Feature not supported", True),
+        ("k.cu(7): catastrophic error: out of memory", False),
+        ("k.cu(1): error: expected a type\nk.cu(7): catastrophic error: out of memory", False),
+        ("nvcc error   : 'cicc' died due to signal 9", False),
+        ("", False),
+    ],
+)
+def test_only_a_failure_that_would_repeat_is_cached(log, is_kept):
+    results.through_cache(lambda: results.Compiled(False, log, read=[]), ["inputs"])
+    again = results.through_cache(lambda: results.Compiled(True, "", read=[]), ["inputs"])
+    assert again.succeeded != is_kept
+
+
+def test_the_hosts_machine_is_in_the_key(monkeypatch):
+    for machine in ("x86_64", "aarch64"):
+        monkeypatch.setattr(results.platform, "machine", lambda machine=machine: machine)
+        answer = results.through_cache(lambda machine=machine: results.Compiled(True, machine, read=[]), [])
+        assert answer.log == machine
+
+
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_project(tmp_path)
+    assert shared_bytes(load("~/mon noyau.cu")) == 48
+    assert compile("#include <real.h>\n__global__ void k(Real) {}", options=["-I~"])["k"]
 
 
 def test_the_cache_key_covers_options_and_the_compiler(monkeypatch):

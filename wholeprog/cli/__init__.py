@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from functools import wraps
 from importlib import import_module
+from pathlib import Path
 
 import typer
 
 from wholeprog.errors import Error
+from wholeprog.files import user_path
 
 __all__ = ["main"]
 
@@ -42,9 +46,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     app.callback()(_root)
     for name in words[:1] if words and words[0] in COMMANDS else COMMANDS:
         module = import_module(f"wholeprog.cli.{name}")
-        app.command(name, context_settings=getattr(module, "SETTINGS", None))(module.command)
+        app.command(name, context_settings=getattr(module, "SETTINGS", None))(
+            _with_user_paths(module.command)
+        )
     try:
-        app(words, prog_name="wholeprog")
+        with warnings.catch_warnings():
+            warnings.showwarning = _print_warning
+            app(words, prog_name="wholeprog")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains again
         sys.exit(1)
@@ -53,6 +61,25 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
+
+
+def _with_user_paths(command: Callable[..., None]) -> Callable[..., None]:
+    """A shell leaves the ~ of `--output=~/file` alone, so each path argument is expanded here."""
+
+    def expanded(value: object) -> object:
+        if isinstance(value, list):
+            return list(map(expanded, value))
+        return user_path(value) if isinstance(value, Path) else value
+
+    @wraps(command)
+    def run(**arguments: object) -> None:
+        command(**{name: expanded(value) for name, value in arguments.items()})
+
+    return run
+
+
+def _print_warning(message: Warning | str, *_where: object, **_more: object) -> None:
+    print(f"wholeprog: warning: {message}", file=sys.stderr)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,22 +1,22 @@
-"""Arrays named on a command line: numbers, and .npy, .npz and .safetensors files, in and out."""
+"""Arrays named on a command line: numbers and files as inputs, and files as outputs."""
 
 from __future__ import annotations
 
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
-from tokenize import TokenError
-from typing import Annotated, Any, BinaryIO
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 from numpy.typing import NDArray
 
-from wholeprog.errors import PlanError
-from wholeprog.files import replacing
+from wholeprog.cli.array_files import SUFFIXES, read_arrays, write_arrays
+from wholeprog.dtypes import DType, is_float
+from wholeprog.errors import FileError, PlanError, PlanWarning
+from wholeprog.files import user_path
 from wholeprog.runtime.program import Program
 
 InputArguments = Annotated[
@@ -27,44 +27,63 @@ InputArguments = Annotated[
     ),
 ]
 
-_SUFFIXES = (".npy", ".npz", ".safetensors")
-_NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK"
+_LISTED_NAMES = 8
 
 
 def set_inputs(program: Program, arguments: Sequence[str] | None) -> None:
     values: dict[str, Any] = {}
     for argument in arguments or ():
-        for name, value in _read(argument):
+        for name, value in _read(argument, program):
             if name in values:
                 raise PlanError(f"{name!r} is given twice, the second time by {argument}")
             values[name] = value
     dtypes = {storage.name: storage.dtype for storage in program.image.description.storages}
     for name, value in values.items():
-        # .npy has no name for bfloat16 and its kin, and stores them as nameless bytes.
-        nameless = isinstance(value, np.ndarray) and value.dtype.kind == "V" and value.dtype.names is None
-        if (
-            nameless
-            and name in dtypes
-            and dtypes[name].kind == "V"
-            and dtypes[name].itemsize == value.itemsize
-        ):
-            values[name] = value.view(dtypes[name]) if value.dtype.type is np.void else value
+        if isinstance(value, np.ndarray) and name in dtypes:
+            values[name] = _typed(value, dtypes[name], name)
     program.update(values)
 
 
-def _read(argument: str) -> Iterator[tuple[str, Any]]:
+def _typed(array: NDArray[Any], wanted: DType, name: str) -> NDArray[Any]:
+    """np.save stores bfloat16 and most 8-bit floats as nameless bytes, so the buffer says what they are."""
+    is_nameless = array.dtype.type is np.void and array.dtype.names is None
+    is_narrow_float = is_float(wanted) and not issubclass(wanted.type, np.floating)
+    if not (is_nameless and is_narrow_float and wanted.itemsize == array.itemsize):
+        return array
+    if wanted.itemsize == 1:
+        warnings.warn(
+            f"the file for {name!r} does not say which 8-bit float it holds, and is taken for {wanted}. "
+            f"To say so, save array.view([({wanted.name!r}, 'V1')]), or use a .safetensors file",
+            PlanWarning,
+            stacklevel=1,
+        )
+    return array.view(wanted)
+
+
+def _read(argument: str, program: Program) -> Iterator[tuple[str, Any]]:
     name, equals, text = argument.partition("=")
-    if not equals or Path(argument).exists():
-        yield from _read_file(Path(argument)).items()
+    if not equals or os.path.exists(user_path(argument)):
+        arrays = read_arrays(user_path(argument))
+        extra = [name for name in arrays if name not in program]
+        if 0 < len(extra) < len(arrays):  # A file of which nothing fits is a mistake, which `update` words.
+            more = f" and {len(extra) - _LISTED_NAMES:,} more" * (len(extra) > _LISTED_NAMES)
+            warnings.warn(
+                f"the plan has no use for {str(extra[:_LISTED_NAMES])[1:-1]}{more} of {argument}. "
+                f"To take only some arrays, name each as NAME={argument}",
+                PlanWarning,
+                stacklevel=1,
+            )
+            arrays = {name: read for name, read in arrays.items() if name in program}
+        yield from ((name, read()) for name, read in arrays.items())
     elif (number := _number(text)) is not None:
         yield name, number
-    elif Path(text).suffix.lower() not in _SUFFIXES and not Path(text).is_file():
+    elif Path(text).suffix.lower() not in SUFFIXES and not os.path.isfile(user_path(text)):
         raise PlanError(f"{argument}: {text!r} is neither a number nor a file")
     else:
-        arrays = _read_file(Path(text))
+        arrays = read_arrays(user_path(text))
         if name not in arrays and len(arrays) != 1:
-            raise PlanError(f"{text} holds {list(arrays)}, and none of them is {name!r}")
-        yield name, arrays[name] if name in arrays else next(iter(arrays.values()))
+            raise FileError(f"{text} holds {list(arrays)}, and none of them is {name!r}")
+        yield name, (arrays[name] if name in arrays else next(iter(arrays.values())))()
 
 
 def _number(text: str) -> int | float | None:
@@ -79,49 +98,36 @@ def _number(text: str) -> int | float | None:
     return None
 
 
-def _read_file(path: Path) -> dict[str, NDArray[Any]]:
-    """Its first bytes tell a file's kind. Nothing is ever unpickled."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(9)
-        if start.startswith(_NPY_MAGIC):
-            return {path.stem: np.load(path, allow_pickle=False)}
-        if start.startswith(_ZIP_MAGIC) and start[8:] != b"{":
-            with np.load(path, allow_pickle=False) as archive:
-                return {name: archive[name] for name in archive.files}
-        if start[8:] == b"{":
-            return _read_safetensors(path)
-    except OSError as error:
-        raise PlanError(f"cannot read {path}: {error.strerror or error}") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, TokenError, NotImplementedError) as error:
-        raise PlanError(f"cannot read {path}: {error}") from error
-    raise PlanError(f"{path} is not a .npy, .npz or .safetensors file: it starts with {start!r}")
-
-
-def _read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
-    from safetensors import SafetensorError
-    from safetensors.numpy import load_file
-
-    import_module("ml_dtypes")  # teaches numpy bfloat16
-    try:
-        return load_file(path)
-    except (SafetensorError, TypeError, AttributeError) as error:
-        raise ValueError(error) from error
-
-
 @dataclass(frozen=True)
 class Output:
+    """A file to write, and the buffers that go into it."""
+
     path: Path
     names: tuple[str, ...]
 
 
-def planned_output(argument: str, program: Program) -> Output:
-    """Checked before the run, so that no result is computed only to be lost."""
+def planned_outputs(arguments: Sequence[str], program: Program) -> list[Output]:
+    """Checked before the run, so that no result is computed only to be lost. Outputs to one file share it."""
+    by_file: dict[str, Output] = {}
+    for argument in arguments:
+        output = _planned_output(argument, program)
+        earlier = by_file.get(os.path.realpath(output.path), output)
+        names = tuple(dict.fromkeys(earlier.names + output.names))
+        suffixes = {earlier.path.suffix.lower(), output.path.suffix.lower()}
+        if len(suffixes) > 1:
+            raise PlanError(f"the outputs {earlier.path} and {output.path} are one file")
+        if suffixes == {".npy"} and len(names) > 1:
+            raise PlanError(f"{output.path} holds one array, and is the output of {' and '.join(names)}")
+        by_file[os.path.realpath(output.path)] = Output(earlier.path, names)
+    return list(by_file.values())
+
+
+def _planned_output(argument: str, program: Program) -> Output:
     name, equals, text = argument.partition("=")
     named = bool(equals) and name in program
-    path, buffers = Path(text if named else argument), tuple(program)
-    if path.suffix.lower() not in _SUFFIXES:
-        raise PlanError(f"the output {path} must end in {', '.join(_SUFFIXES)}")
+    path, buffers = user_path(text if named else argument), tuple(program)
+    if path.suffix.lower() not in SUFFIXES:
+        raise PlanError(f"the output {path} must end in {', '.join(SUFFIXES)}")
     if not path.parent.is_dir() or path.is_dir():
         raise PlanError(
             f"cannot write {path}: "
@@ -139,33 +145,4 @@ def planned_output(argument: str, program: Program) -> Output:
 
 
 def write_output(output: Output, program: Program) -> None:
-    arrays = {name: np.asarray(program[name]) for name in output.names}
-    writers = {".npy": _write_npy, ".npz": _write_npz, ".safetensors": _write_safetensors}
-    try:
-        with replacing(output.path) as file:
-            writers[output.path.suffix.lower()](file, arrays)
-    except OSError as error:
-        raise PlanError(f"cannot write {output.path}: {error.strerror or error}") from error
-
-
-def _write_npy(file: BinaryIO, arrays: Mapping[str, NDArray[Any]]) -> None:
-    (array,) = arrays.values()
-    np.save(file, array, allow_pickle=False)
-
-
-def _write_npz(file: BinaryIO, arrays: Mapping[str, NDArray[Any]]) -> None:
-    # np.savez takes names as keywords, so it cannot store a buffer called "file".
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(name + ".npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
-
-
-def _write_safetensors(file: BinaryIO, arrays: Mapping[str, NDArray[Any]]) -> None:
-    from safetensors import SafetensorError
-    from safetensors.numpy import save
-
-    try:
-        file.write(save(dict(arrays)))
-    except SafetensorError as error:
-        raise PlanError(f"safetensors cannot hold these arrays ({error}); write a .npz file") from error
+    write_arrays(output.path, {name: np.asarray(program[name]) for name in output.names})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
+from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
@@ -11,11 +12,11 @@ from typing import Annotated, Any
 import typer
 
 from wholeprog.cli.output import JsonOption, TargetOption, print_json, table_sizes, visible
-from wholeprog.compiler.sources import decode, read_file
+from wholeprog.compiler.sources import clean, decode, read_file
 from wholeprog.dsl.plan import Plan
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import SM86, find_target
-from wholeprog.errors import Error, PlanError
+from wholeprog.errors import Error, FileError, PlanError
 from wholeprog.image.description import SIZE_LIMIT
 from wholeprog.image.image import Image
 from wholeprog.plan.layout import Layout
@@ -68,9 +69,18 @@ def command(
         )
 
 
+def _python_text(source: Path) -> str:
+    """As Python reads it. What Python itself would not run, such as UTF-16, is read like any other text."""
+    data = read_file(source)
+    try:
+        return clean(decode_source(data), str(source))
+    except (SyntaxError, UnicodeError, LookupError, FileError):
+        return decode(data, str(source))
+
+
 def _evaluate(source: Path, name: str) -> tuple[Any, Any]:
     """The file's plan, and its `layout` if it has one. An error in it is reported by line."""
-    text = decode(read_file(source), str(source))
+    text = _python_text(source)
     module = sys.modules[_MODULE] = ModuleType(_MODULE)
     module.__file__ = str(source)
     sys.path.insert(0, str(source.resolve().parent))
@@ -78,13 +88,14 @@ def _evaluate(source: Path, name: str) -> tuple[Any, Any]:
         exec(compile(text, str(source), "exec", dont_inherit=True), vars(module))
         found = getattr(module, name, None)
         plan = found() if callable(found) else found
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = [
             frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(source)
         ]
         where = f"{source}:{frames[-1].lineno}" if frames else source
         kind = "" if isinstance(error, Error) else f"{type(error).__name__}: "
-        raise PlanError(f"{where}: {kind}{error}") from error
+        cause = "it exits before its plan can be saved" if isinstance(error, SystemExit) else f"{kind}{error}"
+        raise PlanError(f"{where}: {cause}") from error
     if plan is None:
         raise PlanError(
             f"{source} does not define {name!r}: add `{name} = wp.Plan(...)`, or choose one with --name"

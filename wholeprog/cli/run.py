@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from wholeprog.cli.arrays import InputArguments, planned_output, set_inputs, write_output
+from wholeprog.cli.arrays import InputArguments, planned_outputs, set_inputs, write_output
 from wholeprog.cli.output import DeviceOption, JsonOption, print_json, print_table, progress_bar, visible
 from wholeprog.image.description import SIZE_LIMIT
 from wholeprog.image.image import Image
@@ -40,7 +40,7 @@ def command(
     image = Image.load(file, size_limit=size_limit)
     with open_device(device, image.target, check=check) as opened:
         program, name = opened.load(image), opened.facts.name
-        planned = [planned_output(each, program) for each in outputs or ()]
+        planned = planned_outputs(outputs or (), program)
         set_inputs(program, inputs)
         launches, started = program.launches_in(batch, index), time.monotonic()
         with progress_bar(launches) as progress:

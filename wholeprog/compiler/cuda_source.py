@@ -60,6 +60,7 @@ class CudaBuilder(Builder):
         self._expressions = expressions
         self._library_headers = list(host_libraries.libraries_of(self._sources.outside_headers()))
         self._attempts: dict[str, _Attempt] = {}
+        self._mistakes: dict[str, _Attempt] = {}  # by NVRTC's log, so that nvcc does not meet each twice
         self._reported: set[tuple[str, int]] = set()
         self._types: dict[str, tuple[str, ...] | None] = {}
         # A mistake fails on every target, and should not be compiled for them all.
@@ -85,6 +86,15 @@ class CudaBuilder(Builder):
             # Both compilers end in the same assembler, so its verdict stands.
             if plain.compiled.succeeded or "ptxas " in plain.compiled.log:
                 return plain
+            if plain.compiled.log in self._mistakes:
+                return self._mistakes[plain.compiled.log]
+        attempt = self._with_host_code(target, plain, has_host_code)
+        if plain and not attempt.compiled.succeeded and "ptxas " not in attempt.compiled.log:
+            self._mistakes[plain.compiled.log] = attempt
+        return attempt
+
+    def _with_host_code(self, target: Target, plain: _Attempt | None, has_host_code: bool) -> _Attempt:
+        """For a source that NVRTC cannot take as it is. `plain` is how it failed, if it was tried."""
         may_cut = has_host_code or bool(self._library_headers)
         try:
             whole = self._with_nvcc(target, may_cut)
@@ -100,7 +110,7 @@ class CudaBuilder(Builder):
             lenient = self._with_nvrtc(target, may_cut)
             return lenient if lenient.compiled.succeeded else whole
         # NVRTC's errors inside a library's headers would only hide the user's own.
-        return plain if plain and plain.compiled.log.startswith((*sources.files, "nvrtc")) else whole
+        return plain if plain and plain.compiled.log.startswith((*self._sources.files, "nvrtc")) else whole
 
     def _with_nvrtc(self, target: Target, may_cut: bool) -> _Attempt:
         options = [self._options.architecture(target), *self._options.passed]
