@@ -1,6 +1,8 @@
-"""Checks that a folder imports only from those above it, and that every package is listed for the build."""
+"""Checks that a folder imports only from those above it, that no files import each other in a circle, and
+that every package is listed for the build."""
 
 import ast
+import graphlib
 import os
 import sys
 import tomllib
@@ -40,7 +42,29 @@ def import_problems(layer, text):
             yield f"{line}: {layer} may not import {module}"
 
 
+def circles(texts):
+    """Circles among modules, given each one's text by name. Imports in functions and for typing count too."""
+    graph = {}
+    for name, text in texts.items():
+        imported = (module for _, module in imported_modules(ast.parse(text)))
+        # `from a import b` names either the module a.b or something inside the module a.
+        graph[name] = {each if each in texts else each.rpartition(".")[0] for each in imported} & texts.keys()
+    while True:
+        try:
+            graphlib.TopologicalSorter({name: sorted(graph[name]) for name in sorted(graph)}).prepare()
+            return
+        except graphlib.CycleError as error:
+            circle = error.args[1][::-1]
+        yield " imports ".join(circle)
+        graph[circle[0]].remove(circle[1])
+
+
 def problems():
+    texts = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path.read_text()
+        for path in sources()
+    }
+    yield from (f"a circle: {circle}" for circle in circles(texts))
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     for path in sources():
         relative = path.relative_to(ROOT)

@@ -59,3 +59,11 @@ def test_the_layering_check_sees_a_wrong_import():
         ("qmd", "from . import x"),
     ):
         assert len(list(layering.import_problems(layer, text))) == 1
+
+
+def test_the_layering_check_sees_a_circle():
+    texts = {"p": "from p import a", "p.a": "from p.b import thing", "p.b": "from p import c", "p.c": ""}
+    assert list(layering.circles(texts)) == []
+    (circle,) = layering.circles(texts | {"p.c": "def later():\n    import p.a"})
+    assert set(circle.split(" imports ")) == {"p.a", "p.b", "p.c"}
+    assert len(list(layering.circles(texts | {"p.c": "from p import something"}))) == 1

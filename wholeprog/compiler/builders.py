@@ -12,8 +12,10 @@ from wholeprog.compiler.nvrtc import assemble_ptx
 from wholeprog.compiler.options import Options
 from wholeprog.compiler.results import Compiled
 from wholeprog.compiler.sources import clean, without_comments
+from wholeprog.encoding.sass.codec import decode_all
+from wholeprog.encoding.sass.operands import Constant
 from wholeprog.encoding.targets import SM86, SM121, TARGETS, Target
-from wholeprog.errors import CompileError, PlanError
+from wholeprog.errors import CompileError, PlanError, SassError
 from wholeprog.regions.cubin.fatbin import embedded_fatbins, read_fatbin
 from wholeprog.regions.cubin.reader import Architecture, RefusedKernel, other_target, read_cubin
 from wholeprog.regions.kernel import KernelImage
@@ -187,5 +189,16 @@ def _is_same_code(one: KernelImage | RefusedKernel, other: KernelImage | Refused
     """As a template's is in each file that uses it. Kernels with variables each have their own file's."""
     if isinstance(one, RefusedKernel) or isinstance(other, RefusedKernel):
         return one == other
-    has_data = bool(one.sections or other.sections)
-    return one.code == other.code and not has_data
+    return one.code == other.code and not _reads_module_data(one)
+
+
+def _reads_module_data(kernel: KernelImage) -> bool:
+    """Code reaches its module's variables, and their addresses, only through constant banks other than 0."""
+    try:
+        return bool(kernel.sections) and any(
+            isinstance(operand, Constant) and operand.bank != 0
+            for instruction in decode_all(kernel.code, kernel.target)
+            for operand in instruction.operands.values()
+        )
+    except SassError:
+        return True
