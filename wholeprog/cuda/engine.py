@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +14,16 @@ from wholeprog.cuda.host import HostProcess
 from wholeprog.cuda.modules import LoadedModule
 from wholeprog.cuda.operations import Allocate, Copy, Fill, Free, Launch, Rows, Timestamp
 from wholeprog.cuda.ordering import Issued
-from wholeprog.cuda.races import Party, StreamRaces, Use, touches_of_rows
+from wholeprog.cuda.races import Party, StreamRaces, Use, touches, touches_of_rows
 from wholeprog.cuda.reports import Reporter, describe_place, describe_work
 from wholeprog.device import RawFault
 from wholeprog.errors import DeviceFault
 from wholeprog.figures import published_figures
 from wholeprog.regions.kernel import KernelImage, Section
 from wholeprog.runtime.device import Device
+
+if TYPE_CHECKING:
+    from wholeprog.simulator import SoftwareDevice
 
 USE_AFTER_FREE = "use-after-free"
 _PIECE_BYTES = 1 << 24  # a multiple of every element's size
@@ -45,6 +48,8 @@ class Engine:
         self.dispatcher = Dispatcher(device, self._sections, self._name_fault, pause)
         self._races = StreamRaces() if check else None
         self._copying_nanoseconds = 0.0
+        if check:
+            cast("SoftwareDevice", device.raw).on_footprint(self._check_launch)
 
     def run(self, issued: Issued) -> None:
         operation = issued.operation
@@ -136,6 +141,27 @@ class Engine:
             raise DeviceFault(message, USE_AFTER_FREE)
         if rows.block and self._races:
             self._check(issued, rows.block, use, touches_of_rows(issued, rows))
+
+    def _check_launch(self, qmd: int, _: int, ranges: NDArray[Any]) -> None:
+        """`ranges` are the bytes that a launch has touched, none of which crosses the end of a block."""
+        issued = self.dispatcher.batch[qmd]
+        assert isinstance(issued.operation, Launch)
+        code = self.dispatcher.code_address(issued.operation.shape.kernel)
+        ranges = ranges[np.argsort(ranges["start"], kind="stable")]
+        starts, stops, pcs = (ranges[name].astype(np.int64) for name in ("start", "stop", "pc"))
+        first = 0
+        while first < len(ranges):
+            found = self.blocks.find(int(starts[first]))
+            if found is None:  # the launcher's own memory
+                first += 1
+                continue
+            block = found[0]
+            end = int(starts.searchsorted(block.address + block.size))
+            for use in Use:
+                if len(chosen := first + np.flatnonzero(ranges["kind"][first:end] == use)):
+                    offsets = starts[chosen] - block.address, stops[chosen] - block.address
+                    self._check(issued, block, use, touches(issued, *offsets, pcs[chosen] - code))
+            first = end
 
     def _check(self, issued: Issued, block: Block, use: Use, touched: NDArray[Any]) -> None:
         assert self._races

@@ -131,8 +131,9 @@ def _finish(caller: Caller) -> None:
 
 def _refuse(caller: Caller, name: int) -> None:
     called = caller.host.text(name).removesuffix("_ptsz").removesuffix("_ptds")
-    caller.origin = Origin(called, caller.origin.frames)
-    raise CudaError(Status.NotSupported, f"{called} is not implemented")
+    site = caller.host.site(caller.origin.frames)
+    caller.context.reporter.note(f"{called} is not implemented" + (site and f"; it was called{site}"), called)
+    raise CudaError(Status.NotSupported)
 
 
 _OURS = {
