@@ -40,7 +40,7 @@ def cluster_of(
     if asked and kernel.cluster not in (None, asked):
         raise PlanError(f"the cluster is {asked}, and {kernel.name} requires {kernel.cluster}")
     cluster = asked or kernel.cluster
-    if cluster is None or (prod(cluster) == 1 and not target.max_cluster_blocks):
+    if cluster is None or (prod(cluster) == 1 and not (asked and target.max_cluster_blocks)):
         return None
     if prod(cluster) > target.max_cluster_blocks:
         limit = f"allows {target.max_cluster_blocks}" if target.max_cluster_blocks else "has no clusters"

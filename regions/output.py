@@ -1,6 +1,6 @@
 """What kernels leave in memory for the host to print: the records of printf and of failures such as asserts.
 
-regions/cubin/imports.py has the device's routines, which write them, and runtime/printf.py reads them.
+regions/cubin/routines.py has the device's routines, which write them, and runtime/printf.py reads them.
 Both buffers start as zeros, and the host makes them zeros again once it has read them.
 """
 

@@ -8,9 +8,9 @@ from functools import cache
 
 import numpy as np
 
-from wholeprog.encoding.sass import Constant, Form, Instruction, Operand, decode
+from wholeprog.encoding.sass import Constant, Form, Instruction, Register, decode
 from wholeprog.encoding.sass.addresses import ConstantSlot
-from wholeprog.encoding.sass.syntax import kind_of
+from wholeprog.encoding.sass.slots import RegisterSlot
 from wholeprog.encoding.sass.table import table_of
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, Target
 from wholeprog.errors import PlanError
@@ -22,10 +22,10 @@ _CONSTANT_READERS = ("MOV", "LDC", "ULDC", "LDCU")
 
 
 def find_instructions(
-    code: bytes | bytearray, target: Target, *opcodes: str, **operands: Operand
+    code: bytes, target: Target, *opcodes: str, **registers: int
 ) -> list[tuple[int, Instruction]]:
-    """The offset of each instruction that has one of the opcodes and all of the operands, with it decoded."""
-    return list(_matching(code, target, _patterns(target, opcodes, tuple(operands.items()))))
+    """Each instruction that has one of the opcodes and these registers in these roles, with its offset."""
+    return list(_matching(code, target, _patterns(target, opcodes, tuple(registers.items()))))
 
 
 def constants_read(code: bytes, target: Target, bank: int, offsets: tuple[int, ...]) -> set[int]:
@@ -45,16 +45,16 @@ def _forms(target: Target, opcodes: Iterable[str]) -> Iterator[Form]:
 
 @cache
 def _patterns(
-    target: Target, opcodes: tuple[str, ...], operands: tuple[tuple[str, Operand], ...]
+    target: Target, opcodes: tuple[str, ...], registers: tuple[tuple[str, int], ...]
 ) -> frozenset[_Pattern]:
     patterns = set()
     for form in _forms(target, opcodes):
         mask, bits = form.constant_mask, form.constant
-        for role, operand in operands:
+        for role, index in registers:
             slot = form.slots.get(role)
-            if slot is None or kind_of(operand) not in slot.kinds:
+            if not isinstance(slot, RegisterSlot) or slot.field.uniform:
                 break
-            mask, bits = mask | slot.mask, bits | slot.encode(operand)
+            mask, bits = mask | slot.field.mask, bits | slot.field.encode(Register(index), 1)
         else:
             patterns.add((mask, bits))
     return frozenset(patterns)
@@ -71,9 +71,7 @@ def _offset_patterns(target: Target, offsets: tuple[int, ...]) -> frozenset[_Pat
     )
 
 
-def _matching(
-    code: bytes | bytearray, target: Target, patterns: Iterable[_Pattern]
-) -> Iterator[tuple[int, Instruction]]:
+def _matching(code: bytes, target: Target, patterns: Iterable[_Pattern]) -> Iterator[tuple[int, Instruction]]:
     """A word that fits a pattern but does not decode is passed over."""
     low, high = np.frombuffer(code, "<u8", len(code) // INSTRUCTION_BYTES * 2).reshape(-1, 2).T
     found = np.zeros(len(low), np.bool_)

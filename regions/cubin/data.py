@@ -9,6 +9,7 @@ from dataclasses import replace
 from wholeprog.encoding.targets import ADDRESS_LIMIT, MAX_BANK_BYTES, round_up
 from wholeprog.errors import PlanError
 from wholeprog.regions.cubin.elf import Elf, ElfRelocation, ElfSection, damaged
+from wholeprog.regions.cubin.imports import import_named
 from wholeprog.regions.cubin.mangling import demangle
 from wholeprog.regions.kernel import Relocation, Section, Symbol
 
@@ -62,8 +63,10 @@ class ModuleData:
             elif symbol.section in self._function_pointers and place == 0:
                 pointer = self._function_pointers[symbol.section]
                 contents[at : at + ADDRESS_BYTES] = pointer.to_bytes(ADDRESS_BYTES, "little")
+            elif section.name == _ADDRESS_SECTION and (imported := import_named(symbol.name)):
+                contents[at : at + ADDRESS_BYTES] = imported.to_bytes(ADDRESS_BYTES, "little")
             elif symbol.is_defined or section.name != _ADDRESS_SECTION:
-                # An undefined function's word of bank 4 stays null: the kernels that call it are refused.
+                # Any other undefined function's word stays null: the kernels that call it are refused.
                 raise PlanError(f"{section.name} holds the address of the unresolved symbol {symbol.name}")
         relocations.sort(key=lambda relocation: relocation.offset)
         symbols = tuple(self._symbols[section.number])

@@ -7,27 +7,29 @@ form: callees follow the kernel, calls and returns are relative, and the address
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from wholeprog.encoding.sass import Immediate, Instruction
+from wholeprog.encoding.sass.codec import decode_only
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, Target, round_up
 from wholeprog.errors import PlanError
-from wholeprog.regions.cubin import patching
 from wholeprog.regions.cubin.attributes import Attribute, Records
 from wholeprog.regions.cubin.data import ADDRESS_BANK, MODULE_SECTIONS, ModuleData
 from wholeprog.regions.cubin.elf import Elf, ElfRelocation, ElfSection, ElfSymbol, damaged
+from wholeprog.regions.cubin.imports import (
+    FUNCTION_ALIGNMENT,
+    Appended,
+    Import,
+    ImportCall,
+    import_named,
+    supply_imports,
+)
 from wholeprog.regions.cubin.mangling import demangle
-from wholeprog.regions.cubin.patching import Code
+from wholeprog.regions.cubin.patching import PatchedCode, is_absolute
 
 _TEXT = ".text."
-_FUNCTION_ALIGNMENT = 128
-# The runtime's function, and the C library's wrapper of it, which -G does not inline.
-_ASSERT_FAILURES = {"__assertfail", "__assert_fail"}
-_HINTS = {
-    "vprintf": " (printf needs the CUDA runtime)",
-    "malloc": " (malloc and new need the CUDA runtime's heap)",
-    "free": " (free and delete need the CUDA runtime's heap)",
-}
+_HINTS = {"malloc": " (malloc and new need the CUDA runtime's heap)"}
 
 # Relocation types. The first two fill an immediate with the 32 bits at this byte of an address.
 _HALVES = {0x38: 0, 0x39: 4}
@@ -44,15 +46,20 @@ class Function:
 
     @property
     def size(self) -> int:
-        return round_up(len(self.section.data), _FUNCTION_ALIGNMENT)
+        return round_up(len(self.section.data), FUNCTION_ALIGNMENT)
 
 
 @dataclass(frozen=True)
 class Linked:
-    """A kernel's code, and the offset in it of each function. The kernel itself comes first."""
+    """A kernel's code, and the offset in it of each function. The kernel itself comes first.
+
+    Attributes:
+        appended: the code that follows the functions, if they call printf or the like.
+    """
 
     code: bytes
     parts: list[tuple[int, Function]]
+    appended: Appended | None
 
 
 class Linker:
@@ -60,7 +67,7 @@ class Linker:
 
     Data that kernels share may hold function pointers, so a pointer has to mean the same to them all. It is
     an offset into `self._pointed_to`, a run of functions that every kernel which calls through a pointer has
-    right after its own code. The offsets start at `_FUNCTION_ALIGNMENT`, so that none is null.
+    right after its own code. The offsets start at `FUNCTION_ALIGNMENT`, so that none is null.
     """
 
     def __init__(self, elf: Elf, target: Target) -> None:
@@ -73,7 +80,7 @@ class Linker:
         self._pointed_to = self._with_callees(
             each.symbol.section for each in in_code + in_data if self._is_function_pointer(each)
         )
-        self._pointers = _offsets(self._pointed_to, start=_FUNCTION_ALIGNMENT)
+        self._pointers = _offsets(self._pointed_to, start=FUNCTION_ALIGNMENT)
         addressed = [each for each in in_code if elf.section_of(each.symbol).name in MODULE_SECTIONS]
         self.data = ModuleData(elf, self._pointers, addressed)
 
@@ -108,49 +115,85 @@ class Linker:
         self._refuse_undefined(functions)
         offsets = _offsets(functions, start=0)
         pieces = [bytes(function.section.data).ljust(function.size, b"\0") for function in functions[:-1]]
-        code = Code(b"".join([*pieces, functions[-1].section.data]), self._target)
+        code = PatchedCode(b"".join([*pieces, functions[-1].section.data]), self._target)
         parts = [(offsets[function.section.number], function) for function in functions]
+        calls: list[ImportCall] = []
         for start, function in parts:
-            for offset in function.info.words(Attribute.SYSCALL_OFFSETS):
-                _trap_instead_of_call(code, start + _instruction_at(function, offset))
-            for relocation in function.relocations:
+            imported = list(self._import_calls(code, start, function))
+            for relocation in (each for each in function.relocations if not _calls_import(each)):
                 self._relocate(
                     code, start + _instruction_at(function, relocation.offset), relocation, offsets
                 )
-            if kernel.relocations:
-                _make_relative(code, start, function, pointer_base=kernel.size - _FUNCTION_ALIGNMENT)
-        return Linked(bytes(code), parts)
+            if kernel.relocations or imported:
+                self._make_relative(code, start, function, kernel, {call.at for call in imported})
+            calls += imported
+        appended = supply_imports(code, calls) if calls else None
+        return Linked(bytes(code), parts, appended)
 
     def _calls_through_pointer(self, function: Function) -> bool:
         if not function.relocations:  # a call would have left one, for its return address
             return False
-        code = Code(bytes(function.section.data), self._target)
-        places = range(0, len(function.section.data), INSTRUCTION_BYTES)
-        return any(code.opcode(at) == patching.CALL_ABS_REGISTER for at in places)
+        calls = decode_only(function.section.data, self._target, "CALL")
+        return any(is_absolute(call) and "a" in call.operands for _, call in calls)
+
+    def _import_calls(self, code: PatchedCode, start: int, function: Function) -> Iterator[ImportCall]:
+        """A call names its import by a relocation, or else goes through a register loaded from bank 4."""
+        externs = (self._elf.symbol(number).name for number in function.info.words(Attribute.EXTERNS))
+        candidates = tuple(sorted(set(filter(None, map(import_named, externs)))))
+        sites = dict.fromkeys(function.info.words(Attribute.SYSCALL_OFFSETS), candidates)
+        for relocation in function.relocations:
+            if callee := _calls_import(relocation):
+                sites[relocation.offset] = (callee,)
+        for offset, callees in sorted(sites.items()):
+            call = code[start + _instruction_at(function, offset)]
+            through_register = "a" in call.operands
+            if call.opcode != "CALL" or not callees or (len(callees) > 1 and not through_register):
+                raise damaged(f"there is no call of an undefined function at {start + offset:#x}")
+            yield ImportCall(start + offset, callees)
+
+    def _make_relative(
+        self, code: PatchedCode, start: int, function: Function, kernel: Function, imports: set[int]
+    ) -> None:
+        """Return addresses count from the kernel's start, and function pointers from its end.
+
+        `imports` are the calls that become branches, for which no LEPC need make a return address.
+        """
+        found = list(decode_only(function.section.data, self._target, "CALL", "RET", "LEPC"))
+        for number, (offset, instruction) in enumerate(found):
+            at = start + offset
+            if instruction.opcode == "LEPC":
+                if number + 1 == len(found) or start + found[number + 1][0] not in imports:
+                    raise PlanError(
+                        f"its LEPC at {at:#x} makes an absolute return address: build it without -G or -rdc"
+                    )
+                code.remove(at)
+            elif is_absolute(instruction) and "a" in instruction.operands and at not in imports:
+                code.make_relative(at, 0 if instruction.opcode == "RET" else kernel.size - FUNCTION_ALIGNMENT)
 
     def _refuse_undefined(self, functions: list[Function]) -> None:
         needed: list[ElfSymbol] = []
         for function in functions:
             needed += map(self._elf.symbol, function.info.words(Attribute.EXTERNS))
             needed += (relocation.symbol for relocation in function.relocations)
-        if names := sorted({symbol.name for symbol in needed if not symbol.is_defined} - _ASSERT_FAILURES):
+        if names := sorted(
+            {each.name for each in needed if not (each.is_defined or import_named(each.name))}
+        ):
             listed = ", ".join(demangle(name) + _HINTS.get(name, "") for name in names)
             raise PlanError(f"it needs the unresolved symbol{'s' * (len(names) > 1)} {listed}")
 
-    def _relocate(self, code: Code, at: int, relocation: ElfRelocation, offsets: dict[int, int]) -> None:
-        symbol, opcode = relocation.symbol, code.opcode(at)
+    def _relocate(
+        self, code: PatchedCode, at: int, relocation: ElfRelocation, offsets: dict[int, int]
+    ) -> None:
+        symbol, instruction = relocation.symbol, code[at]
         place = symbol.value + (relocation.addend or 0)
-        half = _HALVES.get(relocation.kind)
-        is_move = opcode in (patching.MOV_IMMEDIATE, patching.UMOV_IMMEDIATE)
-        if relocation.kind in _CALLS and symbol.name in _ASSERT_FAILURES:
-            _trap_instead_of_call(code, at)
-        elif relocation.kind in _CALLS and opcode == patching.CALL_ABS and symbol.section in offsets:
+        half = _HALVES.get(relocation.kind) if _moves_immediate(instruction) else None
+        if relocation.kind in _CALLS and _calls_address(instruction) and symbol.section in offsets:
             code.make_relative(at, offsets[symbol.section] + place)
         elif half is not None and self._is_function_pointer(relocation):
-            code.set_immediate(at, (self._pointers[symbol.section] + place) >> 8 * half)
+            code.set_immediate(at, (self._pointers[symbol.section] + place) >> (8 * half))
         elif half is not None and relocation.addend and symbol.section in offsets:
-            code.set_immediate(at, (offsets[symbol.section] + place) >> 8 * half)
-        elif half is not None and is_move and (slot := self.data.address_slot(relocation)) is not None:
+            code.set_immediate(at, (offsets[symbol.section] + place) >> (8 * half))
+        elif half is not None and (slot := self.data.address_slot(relocation)) is not None:
             code.load_instead(at, ADDRESS_BANK, slot + half)
         else:
             raise PlanError(
@@ -175,21 +218,15 @@ def _instruction_at(function: Function, offset: int) -> int:
     return offset
 
 
-def _trap_instead_of_call(code: Code, at: int) -> None:
-    """`__assertfail` never returns. With the trap in place of its call, a fault has the assert's own line."""
-    if code.opcode(at) not in (patching.CALL_ABS, patching.CALL_ABS_REGISTER):
-        raise damaged(f"there is no call of __assertfail at {at:#x}")
-    code.trap_instead(at)
+def _calls_import(relocation: ElfRelocation) -> Import | None:
+    """A program may define a function of its own under such a name, but asserts always fail in our way."""
+    callee = import_named(relocation.symbol.name) if relocation.kind in _CALLS else None
+    return callee if callee is Import.ASSERT or not relocation.symbol.is_defined else None
 
 
-def _make_relative(code: Code, start: int, function: Function, pointer_base: int) -> None:
-    """Return addresses count from the kernel's start, and function pointers from `pointer_base`."""
-    for at in range(start, start + len(function.section.data), INSTRUCTION_BYTES):
-        if code.is_absolute_return(at):
-            code.make_relative(at, 0)
-        elif code.opcode(at) == patching.CALL_ABS_REGISTER:
-            code.make_relative(at, pointer_base)
-        elif code.opcode(at) in patching.LEPC and not function.info.words(Attribute.SYSCALL_OFFSETS):
-            raise PlanError(
-                f"its LEPC at {at:#x} makes an absolute return address: build it without -G or -rdc"
-            )
+def _calls_address(instruction: Instruction) -> bool:
+    return instruction.opcode == "CALL" and is_absolute(instruction) and "a" not in instruction.operands
+
+
+def _moves_immediate(instruction: Instruction) -> bool:
+    return instruction.opcode in ("MOV", "UMOV") and isinstance(instruction.operands["a"], Immediate)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from wholeprog.encoding import targets
 from wholeprog.encoding.targets import TARGETS, Target, find_target
 from wholeprog.errors import PlanError
 from wholeprog.regions.cubin.attributes import COMPAT_ACCELERATOR_TARGET, Attribute, Records
 from wholeprog.regions.cubin.elf import DamagedCubin, Elf, ElfSymbol, damaged, read_elf
+from wholeprog.regions.cubin.imports import Appended
 from wholeprog.regions.cubin.lines import Line, read_lines
 from wholeprog.regions.cubin.linking import Function, Linked, Linker
 from wholeprog.regions.cubin.mangling import signature_of, with_types
+from wholeprog.regions.cubin.routines import ROUTINE_REGISTERS
 from wholeprog.regions.cubin.stack import stack_bytes
 from wholeprog.regions.kernel import KernelImage, Parameter, Section, SourceLine
 
@@ -46,7 +49,7 @@ class Architecture:
 
 @dataclass(frozen=True)
 class RefusedKernel:
-    """A kernel that cannot be launched, such as one that calls printf. The others of its cubin can."""
+    """A kernel that cannot be launched, such as one that calls malloc. The others of its cubin can."""
 
     name: str
     symbol: str
@@ -142,13 +145,14 @@ class _Reader:
         info = linked.parts[0][1].info
         largest_block = info.last(Attribute.MAX_THREADS, 3)
         barriers = max(_barriers(function) for _, function in linked.parts)
-        stack = stack_bytes(linked.code, self.stacks.get(symbol.number, 0), self.extra_stack)
+        stack = stack_bytes(linked.code, self.target, self.stacks.get(symbol.number, 0), self.extra_stack)
+        registers = max(self.registers[symbol.number], ROUTINE_REGISTERS if linked.appended else 0)
         return KernelImage(
             name=signature.name,
             symbol=symbol.name,
             target=self.target,
             code=linked.code,
-            registers=_at_most(self.registers[symbol.number], targets.MAX_REGISTERS, "registers"),
+            registers=_at_most(registers, targets.MAX_REGISTERS, "registers"),
             barriers=_at_most(barriers, targets.MAX_BARRIERS, "barriers"),
             static_shared=_at_most(self._shared(symbol), self.target.max_shared_bytes, "shared bytes"),
             stack=_at_most(stack, targets.MAX_STACK_BYTES, "bytes of stack"),
@@ -157,7 +161,7 @@ class _Reader:
             required_block=_shape(info, Attribute.REQNTID),
             cluster=_shape(info, Attribute.CTA_PER_CLUSTER),
             max_threads=math.prod(largest_block) if largest_block else None,
-            lines=tuple(self._lines(linked)),
+            lines=_with_appended(list(self._lines(linked)), linked.appended),
             branch_targets=tuple(_branch_targets(linked)),
         )
 
@@ -180,6 +184,15 @@ class _Reader:
         """From SM90 on, the section includes the reserved KiB."""
         section = self.elf.by_name.get(f".nv.shared.{symbol.name}")
         return max(section.size - self.target.shared_base, 0) if section else 0
+
+
+def _with_appended(lines: list[SourceLine], appended: Appended | None) -> tuple[SourceLine, ...]:
+    """A stub belongs to the line of its call, so that a failed assert's trap names the assert."""
+    if not (lines and appended):
+        return tuple(lines)
+    starts = [line.offset for line in lines]
+    stubs = (replace(lines[bisect_right(starts, at) - 1], offset=stub) for at, stub in appended.stubs.items())
+    return (*lines, *stubs, *(SourceLine(at, f"<{name}>", 0) for name, at in appended.routines.items()))
 
 
 def _parameters(info: Records, target: Target) -> tuple[Parameter, ...]:

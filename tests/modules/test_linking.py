@@ -38,7 +38,7 @@ def test_an_assert_becomes_a_trap_on_its_own_line(target):
     (image,) = (kernel for kernel in read_cubin(data).kernels if kernel.name == "asserts")
     instructions = listing(image)
     (trap,) = (at for at, text in instructions.items() if text == "BPT.TRAP 0x1")
-    assert not any("CALL" in text for text in instructions.values())
+    assert not any(".ABS" in text for text in instructions.values())
     assert [line.line for line in image.lines if line.offset <= trap][-1] == 36
 
 

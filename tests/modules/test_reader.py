@@ -95,8 +95,8 @@ def test_block_limits():
         "__global__ void __block_size__((32, 2, 1)) exact() {} __global__ void __cluster_dims__(2) pair() {}"
     )
     cubin = read_cubin(nvcc(source, "sm_121"))
-    assert [kernel.required_block for kernel in cubin.kernels] == [(32, 2, 1)]
-    assert "clusters of (2, 1, 1)" in cubin.refused[0].reason
+    shapes = {kernel.name: (kernel.required_block, kernel.cluster) for kernel in cubin.kernels}
+    assert shapes["exact"][0] == (32, 2, 1) and shapes["pair"] == (None, (2, 1, 1))
 
 
 @each_target
@@ -168,8 +168,8 @@ def test_variables_and_relocations(target, options):
 @pytest.mark.parametrize("options", [(), ("-G",)], ids=["optimized", "debug"])
 def test_only_the_kernels_that_need_an_undefined_symbol_are_refused(target, options):
     reasons = {kernel.name: kernel.reason for kernel in read_cubin(features(target, *options)).refused}
-    assert set(reasons) == {"prints", "allocates"}
-    assert "vprintf" in reasons["prints"] and "malloc" in reasons["allocates"]
+    assert set(reasons) == {"allocates"}
+    assert "malloc" in reasons["allocates"]
 
 
 @pytest.mark.parametrize("name", ["basics", "harmonics"])
