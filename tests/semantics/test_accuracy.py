@@ -5,7 +5,6 @@ import pytest
 
 import wholeprog as wp
 from tests.corpus.model import Expected
-from tests.corpus.ptx_warps import ELEMENT_TYPES, accumulator, fragment
 from tests.support.toolkit import MAIN_TARGETS, nvcc
 from tests.support.warp import Warp
 from wholeprog.encoding.sass import parse_instruction
@@ -107,26 +106,3 @@ def test_the_special_functions_are_within_their_documented_bounds(function, refe
         warp.run(code, "sm_86")
         wanted = Expected(reference(x.astype(np.float64)).astype(np.float32), ulps=ulps)
         assert wanted.complaint(warp.r[:250].view(np.float32)) is None
-
-
-@pytest.mark.parametrize(
-    ("mnemonic", "element", "k"),
-    [("HMMA.16816.F32", "f16", 16), ("HMMA.16816.F32.BF16", "bf16", 16), ("HMMA.1688.F32.TF32", "tf32", 8)],
-)
-def test_tensor_sums_are_within_their_documented_bound(mnemonic, element, k):
-    rng, warp = np.random.default_rng(0), Warp()
-    for _ in range(50):
-        a, b = (
-            rng.standard_normal((rows, k)).astype(np.float16).astype(ELEMENT_TYPES[element])
-            for rows in (16, 8)
-        )
-        c = rng.standard_normal((16, 8)).astype(np.float32)
-        warp.r[0:4], warp.r[4:6], warp.r[8:12] = (
-            fragment(a, 0).T,
-            fragment(b, 0).T,
-            accumulator(c).view(np.uint32).T,
-        )
-        warp.run([parse_instruction(f"{mnemonic} R8, R0, R4, R8", "sm_86")], "sm_86")
-        terms = a.astype(np.float64)[:, None] * b.astype(np.float64)
-        error = np.abs(warp.r[8:12].view(np.float32).T - accumulator(terms.sum(axis=2) + c))
-        assert (error <= k * 2.0**-24 * accumulator(np.abs(terms).sum(axis=2) + np.abs(c))).all()

@@ -48,12 +48,10 @@ def integer_to_float(t):
 
 
 def widened_nan(t):
-    """A NaN in f64 keeps its sign and payload, and is quiet."""
+    """A NaN in f64 keeps its payload, and its sign whatever the operand's modifiers, and is quiet."""
     form = FORMATS[t["atype"].lower()]
     bits = t.raw("a", form) >> (16 if t.decoration("a", "swizzle") else 0)
-    negative = bool(bits & form.sign and not t.decoration("a", "absolute")) != bool(
-        t.decoration("a", "negate")
-    )
+    negative = bool(bits & form.sign)
     return negative << 63 | 0xFFF << 51 | bits % 2**form.fraction_bits << 52 - form.fraction_bits
 
 
@@ -62,6 +60,8 @@ def float_to_float(t):
     number, form, mode = source(t), FORMATS[t["dtype"].lower()], t["round"]
     if form == F64 and math.isnan(number):
         return {"d": widened_nan(t)}
+    if t["atype"] == "F64" and math.isnan(number):
+        return {"d": (t.raw("a", F64) >> 63) * form.sign | form.infinity | 1 << form.fraction_bits - 1}
     if mode in TO_WHOLE and math.isfinite(number):
         number = math.copysign(ieee.to_integer(number, TO_WHOLE[mode]), number)
     number = form.rounded(number, TO_WHOLE.get(mode, mode))

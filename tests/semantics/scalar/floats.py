@@ -180,4 +180,5 @@ def approximate(t):
     x = t.number("a", form)
     result = math.tanh(x) if name == "TANH" else flush(FUNCTIONS[name](flush(x)))
     is_exact = name in ("RCP", "SQRT") or not math.isfinite(result) or result == 0
-    return {"d": Within(form.bits(result), 0 if is_exact else 1)}
+    cut = name == "EX2" and form != F32 and result < 2.0 ** (1 << form.exponent_bits - 1)
+    return {"d": Within(form.bits(result, "RZ" if cut else "RN"), 0 if is_exact else 1)}

@@ -187,5 +187,6 @@ def multiply_matrices(t):
                 continue
             # An exact zero has the sign that IEEE 754 gives a sum: mixed signs make +0, or -0 under .RM.
             negative = (any if t["round"] == "RM" else all)(np.signbit(terms))
+            negative &= t["dtype"] == "F64"  # narrower sums give only +0
             results.append(encoded(t["dtype"], sum(terms) or (-0.0 if negative else 0.0)))
     return {"d": pack(results, width_of(t["dtype"]))}

@@ -59,6 +59,12 @@ def source_float(op: Op, role: str, form: Format) -> Value:
     return with_signs(op, role, normal(value) if form == SINGLE and flag(op, "ftz") else value)
 
 
+def source_keeping_nan(op: Op, form: Format) -> Value:
+    """The operand of F2F or FRND, in which `-x` and `|x|` leave a NaN's sign alone."""
+    plain = value_of(source_bits(op, "a", form.storage), form)
+    return ir.select(is_nan(plain), plain, source_float(op, "a", form))
+
+
 def write_extended(op: Op, value: Value) -> None:
     """A narrow result fills its register, with its sign if it is a signed integer."""
     op.write("d", value.to(U32) if value.type.bits < 32 else value)
@@ -70,8 +76,12 @@ def write_float(op: Op, value: Value, form: Format, rounding: str = "RN") -> Non
         wide = bits_of(value.to(F64))
         op.write("d", ir.select(is_nan(value), wide | QUIET, wide))
     else:
-        bits = rounded(value, form, rounding)
-        write_extended(op, flushed(bits, form) if form == SINGLE and flag(op, "ftz") else bits)
+        write_extended(op, narrowed(op, value, form, rounding))
+
+
+def narrowed(op: Op, value: Value, form: Format, rounding: str) -> Value:
+    bits = rounded(value, form, rounding)
+    return flushed(bits, form) if form == SINGLE and flag(op, "ftz") else bits
 
 
 def to_integer(op: Op, value: Value, type_: ir.Type) -> Value:
@@ -107,14 +117,21 @@ def integer_to_float(op: Op) -> None:
 
 @computes("F2F UF2F", Unit.CONVERSION, "dtype atype round ftz", swizzles="a")
 def float_to_float(op: Op) -> None:
-    value = source_float(op, "a", pick(op, "atype", FLOAT_FORMATS))
-    write_float(op, value, pick(op, "dtype", FLOAT_FORMATS), pick(op, "round", ROUNDINGS))
+    source, form = (pick(op, name, FLOAT_FORMATS) for name in ("atype", "dtype"))
+    value, rounding = source_keeping_nan(op, source), pick(op, "round", ROUNDINGS)
+    if source != DOUBLE or form == DOUBLE:
+        write_float(op, value, form, rounding)
+        return
+    # A NaN that is narrowed from f64 keeps its sign, and of its payload has only the quiet bit.
+    quiet = form.infinity | (1 << (form.fraction_bits - 1))
+    nan = (bits_of(value) >> 63).to(form.storage) * form.sign | quiet
+    write_extended(op, ir.select(is_nan(value), nan, narrowed(op, value, form, rounding)))
 
 
 @computes("FRND UFRND", Unit.CONVERSION, "dtype atype round ftz", swizzles="a")
 def round_to_whole(op: Op) -> None:
     form = pick(op, "atype", FLOAT_FORMATS)
-    write_float(op, ir.intrinsic(pick(op, "round", TO_WHOLE), source_float(op, "a", form)), form)
+    write_float(op, ir.intrinsic(pick(op, "round", TO_WHOLE), source_keeping_nan(op, form)), form)
 
 
 @computes("I2I UI2I", Unit.INTEGER, "dtype atype sat")

@@ -6,12 +6,13 @@ A is m x k, and B is k x 8. A register of A holds 8 rows, four lanes to a row, a
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from functools import cache
 from itertools import count, product
+from typing import TypeAlias
 
-from wholeprog.encoding.targets import WARP_SIZE
+from wholeprog.encoding.targets import WARP_SIZE, find_target
 from wholeprog.simulator.engine.state import Stop
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import F32, F64, S32, U32, WORDS, Value
@@ -20,21 +21,26 @@ from wholeprog.simulator.opcodes.semantics import directed
 from wholeprog.simulator.opcodes.semantics.definition import computes, flag, joined, part_of
 from wholeprog.simulator.opcodes.semantics.floats import INVALID_DOUBLE
 from wholeprog.simulator.opcodes.semantics.formats import (
+    BFLOAT,
     BYTE_FORMATS,
     FLOAT_FORMATS,
     HALF,
     SINGLE,
+    TENSOR_FLOAT,
     bits_of,
     is_nan,
     rounded,
     value_of,
 )
+from wholeprog.simulator.opcodes.semantics.tensor_sums import COLUMNS, SumRules, add_products, rules_for
 
-COLUMNS = 8
+Matrix: TypeAlias = list[list[Value]]  # the elements in each register
+
 ROWS = [lane // 4 for lane in range(WARP_SIZE)]  # the row of each lane, within a group of 8
 ELEMENT_BITS = {"F16": 16, "BF16": 16, "TF32": 32, "F32": 32, "F64": 64} | dict.fromkeys(BYTE_FORMATS, 8)
 ELEMENT_BITS |= {"B1": 1, "S4": 4, "U4": 4, "S8": 8, "U8": 8, "S32": 32}
 PADDED_SIGN_BITS = {"E3M2": 5, "E2M3": 5, "E2M1": 5}
+FACTOR_FORMATS = {"F16": HALF, "BF16": BFLOAT, "TF32": TENSOR_FLOAT} | BYTE_FORMATS
 TF32_MASK = 0xFFFF_E000
 
 
@@ -122,42 +128,75 @@ def sparse_choice(kind: Multiplication, metadata: Value, group: int, depth: int)
     return word >> shift & 3, [((4 * four + index) * unit_bits + within) // bits for index in range(4)]
 
 
-@cache
-def multiplier(kind: Multiplication) -> ir.Routine:
-    """Takes the registers of A, B, C and any metadata in one array, and leaves D at its start."""
+def sums_in_turn(
+    kind: Multiplication, a: Matrix, b: Matrix, addends: list[Value], metadata: Value | None
+) -> list[Value]:
+    """D by one multiply-add after another, which is exact for integers and how doubles are summed."""
+    row_groups = kind.m // 8
+    sums = [ir.constant(S32, 0)] * len(addends) if kind.saturates else list(addends)
 
-    @ir.routine(None, ir.POINTER, name="tensor." + ".".join(map(str, astuple(kind))))
+    @cache
+    def column(side: int, depth: int) -> Value:
+        return spread_from(b, depth, [lane % 4 * 2 + side for lane in range(WARP_SIZE)])
+
+    for depth, group in product(range(len(a) // row_groups * len(a[0]) * 4), range(row_groups)):
+        row = spread_from(a[group::row_groups], depth, ROWS)
+        for side in (0, 1):
+            if metadata is None:
+                factor = column(side, depth)
+            else:
+                index, depths = sparse_choice(kind, metadata, group, depth)
+                factor = chosen(index, [column(side, each) for each in depths])
+            sums[2 * group + side] = kind.multiply_add(row, factor, sums[2 * group + side])
+    if kind.saturates:
+        return [ir.intrinsic("sadd.sat", *pair) for pair in zip(sums, addends, strict=True)]
+    return sums
+
+
+def sums_as_on_the_card(
+    kind: Multiplication, rules: SumRules, a: Matrix, b: Matrix, addends: list[Value], metadata: Value | None
+) -> list[Value]:
+    def sparse_depths(group: int, depth: int) -> Value:
+        assert metadata is not None
+        return chosen(*sparse_choice(kind, metadata, group, depth))
+
+    formats = FACTOR_FORMATS[kind.a_type], FACTOR_FORMATS[kind.b_type]
+    return add_products(rules, a, b, addends, formats, None if metadata is None else sparse_depths)
+
+
+def chosen(index: Value, choices: Sequence[Value | int]) -> Value:
+    value = ir.select(index == 1, choices[1], choices[0])
+    for place in range(2, len(choices)):
+        value = ir.select(index == place, choices[place], value)
+    return value
+
+
+@cache
+def multiplier(kind: Multiplication, rules: SumRules | None) -> ir.Routine:
+    """Takes the registers of A, B, C and any metadata in one array, and leaves D at its start."""
+    name = ".".join(map(str, ("tensor", *astuple(kind), *(astuple(rules)[:-1] if rules else ()))))
+
+    @ir.routine(None, ir.POINTER, name=name)
     def multiply(pointer: Value) -> None:
-        registers, places, row_groups = ir.Elements(pointer, WORDS), count(), kind.m // 8
+        registers, places = ir.Elements(pointer, WORDS), count()
         a, b, c = (
             elements([registers[next(places)] for _ in range(size)], kind.types[role])
             for role, size in kind.registers.items()
         )
         metadata = None if kind.selector is None else registers[next(places)]
-        addends = [number for register in c for number in register]
-        sums = [ir.constant(S32, 0)] * len(addends) if kind.saturates else list(addends)
-
-        @cache
-        def column(side: int, depth: int) -> Value:
-            return spread_from(b, depth, [lane % 4 * 2 + side for lane in range(WARP_SIZE)])
-
-        for depth, group in product(range(len(a) // row_groups * len(a[0]) * 4), range(row_groups)):
-            row = spread_from(a[group::row_groups], depth, ROWS)
-            for side in (0, 1):
-                if metadata is None:
-                    factor = column(side, depth)
-                else:
-                    index, depths = sparse_choice(kind, metadata, group, depth)
-                    factor = column(side, depths[0])
-                    for value in (1, 2, 3):
-                        factor = ir.select(index == value, column(side, depths[value]), factor)
-                sums[2 * group + side] = kind.multiply_add(row, factor, sums[2 * group + side])
-        if kind.saturates:
-            sums = [ir.intrinsic("sadd.sat", *pair) for pair in zip(sums, addends, strict=True)]
+        operands = a, b, [number for register in c for number in register], metadata
+        sums = sums_as_on_the_card(kind, rules, *operands) if rules else sums_in_turn(kind, *operands)
         for place, word in enumerate(result_words(sums, kind)):
             registers[place] = word
 
     return multiply
+
+
+def sum_rules(op: Op, kind: Multiplication) -> SumRules | None:
+    """None for integers and doubles, whose sums have no rules of their own."""
+    if kind.a_type not in FACTOR_FORMATS:
+        return None
+    return rules_for(find_target(op.isa).tensor_sums, ELEMENT_BITS[kind.a_type], FLOAT_FORMATS[kind.sum_type])
 
 
 def operand_words(op: Op, role: str, kind: Multiplication) -> list[Value]:
@@ -207,6 +246,6 @@ def multiply_matrices(op: Op) -> None:
     registers = ir.Elements(ir.scratch(len(words) * WORDS.size), WORDS)
     for place, word in enumerate(words):
         registers[place] = word
-    multiplier(kind)(registers.pointer)
+    multiplier(kind, sum_rules(op, kind))(registers.pointer)
     for part in range(kind.registers["c"]):
         op.write("d", registers[part], part)

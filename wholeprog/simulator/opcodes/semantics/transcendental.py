@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from wholeprog.simulator.jit import ir
@@ -42,6 +43,11 @@ def approximate(op: Op) -> None:
         op.write("d", on_high_word(function, bits_of(op.read("a", F32))))
     elif name == "TANH":
         write_float(op, function(source_float(op, "a", form)), form)
+    elif name == "EX2" and form != SINGLE:
+        # Recorded 16-bit results are cut, not rounded. Overflow still gives infinity.
+        power = function(normal(source_float(op, "a", form)))
+        too_large = power.to(F64) >= 2.0 ** (form.bias + 1)
+        write_float(op, ir.select(too_large, math.inf, power), form, "RZ")
     else:
         write_float(op, normal(function(normal(source_float(op, "a", form)))), form)
 
