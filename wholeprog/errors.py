@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 class Error(Exception):
@@ -43,6 +43,10 @@ class DeviceFault(Error):
         pc: the instruction's byte offset in `kernel`.
         offset: of the faulting address, in bytes from the start of `buffer`.
         source: "file:line", for code built with -lineinfo.
+        inlined_at: the same for each call that was inlined to reach that line, the innermost first.
+        operands: the thread's values of the registers that the instruction reads, by name.
+        other: the second access of a race.
+        severity: "error"; or "warning" or "note", for what `check=True` finds that stops no run.
     """
 
     message: str
@@ -57,6 +61,10 @@ class DeviceFault(Error):
     block: tuple[int, int, int] | None = None
     thread: tuple[int, int, int] | None = None
     source: str | None = None
+    inlined_at: tuple[str, ...] = ()
+    operands: dict[str, int] = field(default_factory=dict)
+    other: DeviceFault | None = None
+    severity: str = "error"
 
     def __post_init__(self) -> None:
         super().__init__(self.message)

@@ -11,10 +11,10 @@ import wholeprog as wp
 from tests.support.toolkit import FIXTURES, ROOT
 from wholeprog.encoding.targets import SM121
 from wholeprog.simulator.engine import scheduler
-from wholeprog.simulator.engine.program import Program
+from wholeprog.simulator.engine.program import DecodedKernel
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.chunks import write_chunk
-from wholeprog.simulator.jit.liveness import Liveness
+from wholeprog.simulator.jit.liveness import StepLiveness
 from wholeprog.simulator.jit.native.linker import Compiler, linker, undefined_symbols
 
 SCRIPT = """
@@ -59,10 +59,12 @@ def sources_of(module, *names):
     """Every handler, one chunk of each kernel, and all that they and the scheduler call."""
     sources = [scheduler.begin.source()]
     for name in names:
-        program = Program(memoryview(module[name].image("sm_121").code), SM121, instrumented=False)
+        program = DecodedKernel(memoryview(module[name].image("sm_121").code), SM121, instrumented=False)
         steps = program.steps
         guesses = {pc: (0,) * 32 for pc, step in steps.items() if step.handler.moves}
-        sources += [write_chunk("sm_121", steps, range(20), Liveness(steps), guesses)] if 20 in steps else []
+        sources += (
+            [write_chunk("sm_121", steps, range(20), StepLiveness(steps), guesses)] if 20 in steps else []
+        )
         sources += [step.handler.source for step in steps.values()]
     found = {}
     while sources:

@@ -8,7 +8,7 @@ from typing import Any
 
 from wholeprog.simulator.checks import ordering, races
 from wholeprog.simulator.jit import handlers
-from wholeprog.simulator.jit.liveness import Liveness
+from wholeprog.simulator.jit.liveness import StepLiveness
 from wholeprog.simulator.jit.native.linker import linker
 from wholeprog.simulator.jit.steps import Step
 from wholeprog.simulator.jit.tiering import Tiering
@@ -19,7 +19,7 @@ def prepare(isa: str, steps: Mapping[int, Step], records: ctypes.Array[Any], wat
     if not watch:
         return Tiering(isa, steps, records)
     tallying, syncing = linker().link([handlers.tallying, races.syncing])
-    liveness, syncs = Liveness(steps), ordering.lane_syncs(steps)
+    liveness, syncs = StepLiveness(steps), ordering.lane_syncs(steps)
     for pc, order in ordering.orders(steps).items():
         record, step = records[pc], steps[pc]
         record.handler, record.order = syncing if pc in syncs else tallying, order

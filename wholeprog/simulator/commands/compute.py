@@ -12,8 +12,8 @@ from wholeprog.encoding.semaphores import SEMAPHORE_BYTES
 from wholeprog.qmd.descriptor import ReleaseSize
 from wholeprog.qmd.versions import RELEASE_COUNT
 from wholeprog.simulator.commands.qmd_cache import QmdCache
-from wholeprog.simulator.engine.counters import ModelledClock, counters_of
-from wholeprog.simulator.engine.execution import Execution, Host, Races
+from wholeprog.simulator.engine.counters import ModelledClock
+from wholeprog.simulator.engine.execution import Execution, Host
 from wholeprog.simulator.engine.faults import Faulted, Kind, faulted
 from wholeprog.simulator.engine.launches import Scheduled
 from wholeprog.simulator.engine.state import Watch
@@ -54,7 +54,7 @@ class ComputeEngine:
         self._observer = observer
         self.host.watch = Watch.COUNT * bool(observer) | Watch.CHECK * bool(self.host.races)
         self.host.idle_cores.clear()
-        self.loader.instrumented = bool(self.host.watch)
+        self.loader.instrumented = self.host.watch
         self.loader.forget()
         self.loader.memory.keep_stamps(bool(observer))
 
@@ -112,12 +112,8 @@ class ComputeEngine:
     def order_all(self) -> None:
         """Something has waited for every launch so far."""
         self.announced = False
-        if races := self.host.races:
-            races.order_all()
-            if races.nearly_spent:
-                self.host.races = Races()
-                for region in self.loader.memory.regions:
-                    region.renew_shadow()
+        if self.host.races:
+            self.host.races.order_all()
 
     def abandon(self) -> RawFault | None:
         unfinished = [chain.execution for chain in self._running if not chain.execution.finished]
@@ -154,14 +150,10 @@ class ComputeEngine:
     def _finish(self, chain: _Chain) -> None:
         execution = chain.execution
         launch, cores = execution.launch, execution.cores
-        template, (width, height, depth) = launch.template, launch.grid
-        cycles = global_bytes = 0
-        for core in cores:
-            cycles, global_bytes = cycles + core.worker.spent, global_bytes + core.worker.global_bytes
-        elapsed = self.clock.charge(cycles, global_bytes, width * height * depth, template.warps)
+        template, elapsed = launch.template, execution.charge(self.clock)
         self.launches_ended += 1
         if self._observer:
-            self._observer(launch.qmd, counters_of([core.worker.tally for core in cores], elapsed))
+            self._observer(launch.qmd, execution.counters(elapsed))
         for index in template.releases:
             self._release(launch.word, index)
         execution.retire()

@@ -25,8 +25,6 @@ class Checking:
         on_footprint: told each launch's QMD address, grid id and ranges when it ends.
     """
 
-    nearly_spent = False
-
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self.on_footprint: Callable[[int, int, footprints.Ranges], object] | None = None

@@ -29,7 +29,7 @@ class ModelledClock:
     def cycles(self) -> int:
         return int(self.nanoseconds * self._figures.gigahertz)
 
-    def charge(self, cycles: int, global_bytes: int, blocks: int, warps: int, conflicts: int = 0) -> int:
+    def charge(self, cycles: int, global_bytes: int, blocks: int, warps: int, conflicts: int) -> int:
         """For one launch, whose `cycles` include those of its conflicts. Gives its nanoseconds."""
         figures, schedulers = self._figures, min(blocks * min(warps, SCHEDULERS_PER_SM), self._schedulers)
         rate, held = schedulers * figures.gigahertz, conflicts * CONFLICT_CYCLES
@@ -39,7 +39,7 @@ class ModelledClock:
         return elapsed
 
 
-def counters_of(tallies: Sequence[Any], nanoseconds: int, conflicts: int = 0) -> Counters:
+def counters_of(tallies: Sequence[Any], nanoseconds: int, conflicts: int) -> Counters:
     opcodes, classes = Counter[str](), Counter[str]()
     for tally in tallies:
         for (opcode, definition), count in zip(definitions().items(), tally.opcodes, strict=False):

@@ -24,9 +24,6 @@ _MISSES, _CYCLES_A_MISS = 256, 2000
 _WORTH_A_CORE = 1 << 18  # cycles
 
 
-Races = Checking
-
-
 @dataclass
 class Host:
     """What the launches of one device share."""

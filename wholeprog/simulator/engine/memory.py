@@ -158,9 +158,6 @@ class PageTable:
                 self._root[index], self._leaves[index] = leaf.ctypes.data, leaf
 
 
-AddressSpace = PageTable
-
-
 def _ask_for_huge_pages(view: memoryview) -> None:
     assert isinstance(view.obj, mmap.mmap)
     with suppress(OSError):  # a kernel without them refuses the advice

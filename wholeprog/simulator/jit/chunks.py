@@ -16,7 +16,7 @@ from wholeprog.simulator.engine.state import Record, Space, Touch, Warp, Worker
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.handlers import interpret, stand_in_registers
 from wholeprog.simulator.jit.ir import U32, Value
-from wholeprog.simulator.jit.liveness import Liveness
+from wholeprog.simulator.jit.liveness import StepLiveness
 from wholeprog.simulator.jit.native.functions import Source
 from wholeprog.simulator.jit.native.values import Deferred
 from wholeprog.simulator.jit.steps import Location, Step
@@ -39,7 +39,11 @@ _WRITTEN_ON_EXIT = 12
 
 
 def write_chunk(
-    isa: str, steps: Mapping[int, Step], extent: range, liveness: Liveness, guesses: Mapping[int, Distances]
+    isa: str,
+    steps: Mapping[int, Step],
+    extent: range,
+    liveness: StepLiveness,
+    guesses: Mapping[int, Distances],
 ) -> Source:
     """`guesses` has the address patterns that are expected, by PC."""
 
@@ -91,7 +95,7 @@ class _Chunk:
     isa: str
     warp: Warp
     worker: Worker
-    liveness: Liveness
+    liveness: StepLiveness
     values: dict[Location, Value] = field(default_factory=dict)
     dirty: dict[Location, None] = field(default_factory=dict)
     loads: dict[Space, list[Deferred]] = field(default_factory=lambda: defaultdict(list))

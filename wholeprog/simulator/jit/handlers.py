@@ -22,6 +22,7 @@ from wholeprog.encoding.sass.operands import (
     UniformPredicate,
     UniformRegister,
 )
+from wholeprog.encoding.targets import find_target
 from wholeprog.simulator.engine.state import Record, Stop, Warp, Watch, Worker
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import S32, U32, U64, Value
@@ -42,7 +43,6 @@ from wholeprog.simulator.opcodes.emitter import (
     store_register,
 )
 
-_CYCLES_ON = {("sm_90", Unit.FP64): 2}  # where a unit is not as on the other targets
 SAMPLES = 256  # the last entries before a chunk is compiled, which record address patterns
 
 
@@ -223,7 +223,8 @@ def _write_handler(instruction: Instruction, isa: str) -> Handler:
     if instruction.opcode not in definitions():
         raise Unsupported(instruction.opcode)
     definition = DEFINITIONS[instruction.opcode]
-    handler = Handler(definition, _CYCLES_ON.get((isa, definition.unit), definition.unit.cycles))
+    cycles = find_target(isa).fp64_cycles if definition.unit == Unit.FP64 else definition.unit.cycles
+    handler = Handler(definition, cycles)
 
     def write(warp: Warp, worker: Worker, record: Record, group: Value) -> None:
         worker.fuel -= handler.cycles

@@ -13,7 +13,7 @@ from wholeprog.simulator.engine.state import Pattern, Record, Space
 from wholeprog.simulator.jit import handlers
 from wholeprog.simulator.jit.chunks import write_chunk
 from wholeprog.simulator.jit.handlers import SAMPLES
-from wholeprog.simulator.jit.liveness import Liveness
+from wholeprog.simulator.jit.liveness import StepLiveness
 from wholeprog.simulator.jit.native.linker import linker
 from wholeprog.simulator.jit.steps import Step
 from wholeprog.simulator.opcodes import patterns
@@ -92,8 +92,8 @@ class Tiering:
                     self._compile(extent)
 
     @cached_property
-    def _liveness(self) -> Liveness:
-        return Liveness(self._steps)
+    def _liveness(self) -> StepLiveness:
+        return StepLiveness(self._steps)
 
     def _count_at(self, pc: int, countdown: int) -> None:
         if pc in self._steps and pc not in self._counted and pc not in self._chunks:
