@@ -120,7 +120,8 @@ def _parsed(rule: object) -> dict[str, str]:
         conditions[name] = pattern
     if not any(fnmatchcase(kind, conditions.get("kind", "*")) for kind in SEVERITIES):
         raise PlanError(
-            f"the rule {rule!r} names no kind of finding that can be suppressed; they are {', '.join(SEVERITIES)}"
+            f"the rule {rule!r} names no kind of finding that can be suppressed; "
+            f"they are {', '.join(SEVERITIES)}"
         )
     return conditions
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from wholeprog.encoding import gpfifo
 from wholeprog.simulator.engine.faults import Kind, faulted
-from wholeprog.simulator.engine.memory import AddressSpace
+from wholeprog.simulator.engine.memory import PageTable
 
 _ENTRIES_AHEAD = 3
 _BYTES_AHEAD = 256  # of each segment
@@ -16,7 +16,7 @@ _SYNC = gpfifo.ENTRY["SYNC"].mask
 
 
 class Prefetcher:
-    def __init__(self, memory: AddressSpace, ring: memoryview) -> None:
+    def __init__(self, memory: PageTable, ring: memoryview) -> None:
         self._memory, self._ring = memory, ring
         self._read: dict[int, tuple[memoryview, bytes]] = {}  # by index in the ring
         self._covered: tuple[int, int] | None = None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from wholeprog.qmd.versions import QmdVersion
 from wholeprog.simulator.engine.faults import Kind, faulted
-from wholeprog.simulator.engine.memory import AddressSpace
+from wholeprog.simulator.engine.memory import PageTable
 
 _MOST_HELD = 512
 
@@ -16,7 +16,7 @@ _MOST_HELD = 512
 class QmdCache:
     """Holds each QMD from when it is scheduled, and the one after it, which a prefetch may have read."""
 
-    def __init__(self, memory: AddressSpace, version: QmdVersion) -> None:
+    def __init__(self, memory: PageTable, version: QmdVersion) -> None:
         self._memory, self._size, self._slot = memory, version.size, version.slot
         self._held: dict[int, tuple[memoryview, bytes]] = {}
         self._stale: list[range] = []

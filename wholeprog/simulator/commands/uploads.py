@@ -9,13 +9,13 @@ import numpy as np
 from wholeprog.encoding import methods
 from wholeprog.encoding.targets import round_up
 from wholeprog.simulator.engine.faults import Kind, faulted
-from wholeprog.simulator.engine.memory import AddressSpace
+from wholeprog.simulator.engine.memory import PageTable
 
 
 class Upload:
     """One that LAUNCH_DMA has started. `latched` holds the words that the methods before it were sent."""
 
-    def __init__(self, memory: AddressSpace, latched: Mapping[int, int], fields: Mapping[str, int]) -> None:
+    def __init__(self, memory: PageTable, latched: Mapping[int, int], fields: Mapping[str, int]) -> None:
         def sent(method: methods.Method) -> int:
             return latched.get(method.offset, 0)
 
