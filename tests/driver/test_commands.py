@@ -11,7 +11,6 @@ import pytest
 
 import wholeprog as wp
 from tests.driver.model.facts import A100, GA10X, GB10, H100
-from wholeprog.cli.selftest import STEP_NAMES
 from wholeprog.encoding.targets import TARGETS
 from wholeprog.runtime.selftest import ladder
 
@@ -27,7 +26,10 @@ def test_every_target_runs_the_demo_and_selftest_on_the_software_device(cli, tar
     status, output, _ = cli("selftest", "--device", "software", "--target", target)
     report = saved_report()
     assert status == 0 and "Every step passed" in output and "modelled kernel" in output
-    assert [(step["name"], step["result"]) for step in report["steps"]] == [(n, "passed") for n in STEP_NAMES]
+    facts = wp.open_device("software", target).facts
+    expected = {step.name: "passed" if step.applies(facts) else "skipped" for step in ladder.KERNEL_STEPS}
+    expected = dict.fromkeys(["open", "semaphore", "copies", "reopen"], "passed") | expected
+    assert [(step["name"], step["result"]) for step in report["steps"]] == list(expected.items())
     assert report["device"]["target"] == target and report["device"]["modelled"]
 
 
@@ -43,7 +45,9 @@ def test_the_ladder_stops_at_the_first_failure_and_its_report_names_nobody(insta
     assert status == 1 and "selftest failed at 'one store'" in errors and "Xid 69" in errors
     assert "parameters" not in output
     report = saved_report()
-    assert [step["result"] for step in report["steps"]] == ["passed"] * 4 + ["failed"] + ["not run"] * 9
+    not_run = ["not run"] * (len(ladder.KERNEL_STEPS) - 1)
+    assert [step["result"] for step in report["steps"]] == ["passed"] * 4 + ["failed", *not_run]
+    assert "try again with --switch no-spa-version, then also --switch no-null-local-memory" in errors
     assert not report["passed"] and report["device"]["classes"][1] == "HOPPER_COMPUTE_A"
     text = json.dumps(report).lower().replace("-", "")
     assert "uuid" not in text and "serial" not in text and kernel.gpu.uuid.hex()[:8] not in text
@@ -64,22 +68,23 @@ def test_memory_that_is_not_cleared_fails_the_copies(install, cli, monkeypatch):
     assert "values of new memory are wrong" in cli("selftest", "-d", "nvidia")[2]
 
 
-@pytest.mark.parametrize("step", ladder.KERNEL_STEPS)
+@pytest.mark.parametrize("step", ladder.KERNEL_STEPS, ids=lambda step: step.name)
 def test_each_step_notices_a_wrong_value(monkeypatch, step):
     get = wp.DeviceArray.get
 
-    def spoilt(array):
-        found = get(array)
-        found.flat[-1] ^= 1
+    def spoilt(array, **options):
+        found = get(array, **options)
+        found.reshape(-1).view(np.uint8)[-found.itemsize :][:1] ^= 1
         return found
 
     monkeypatch.setattr(wp.DeviceArray, "get", spoilt)
-    with wp.open_device("software", "sm_86") as device, pytest.raises(wp.Error, match=r"1 of [\d,]+ values"):
-        ladder.KERNEL_STEPS[step](device)
+    target = "sm_86" if step.applies(wp.open_device("software").facts) else "sm_90"
+    with wp.open_device("software", target) as device, pytest.raises(wp.Error, match=r"1 of [\d,]+ values"):
+        step.check(device)
 
 
 def test_the_dependent_step_notices_launches_that_overlap():
-    schedule, wanted = ladder.dependent_chain(launches=3, rounds=5)
+    schedule, _, wanted = ladder.dependent_chain(launches=3, rounds=5)
     image = wp.Plan(schedule).realize("sm_86")
     words = np.frombuffer(image.pushbuffer, np.uint32).copy()
     (waits,) = np.nonzero(words == 0x20012087)
@@ -90,11 +95,12 @@ def test_the_dependent_step_notices_launches_that_overlap():
 
 def test_the_steps_use_what_they_are_named_for():
     for target in TARGETS:
-        local, shared, banks = (
+        local, shared, banks, callee = (
             ladder.kernels()[name].image(target)
-            for name in ("local_memory", "shared_memory", "constant_banks")
+            for name in ("local_memory", "shared_memory", "constant_banks", "callee_frame")
         )
         assert local.stack >= 64 and shared.barriers == 4
+        assert callee.stack >= 128 and "CALL" in wp.disassemble(callee.code, target)
         assert {3, 4} <= {section.bank for section in banks.sections}
 
 
@@ -106,7 +112,17 @@ def test_selftest_with_no_gpu_says_so_and_still_reports(install, cli):
     assert status == 1 and "Permission denied" in errors and "cannot be written" in errors
 
 
-@pytest.mark.parametrize("arguments", [("-d", "cuda"), ("-t", "sm_75"), ("--index", "1"), ("--index", "-1")])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("-d", "cuda"),
+        ("-t", "sm_75"),
+        ("--index", "1"),
+        ("--index", "-1"),
+        ("--switch", "host-tables"),
+        ("-d", "nvidia", "--switch", "faster"),
+    ],
+)
 def test_a_mistake_in_selftests_options_writes_no_report(cli, arguments):
     status, _, errors = cli("selftest", *arguments)
     assert status in (1, 2) and errors and "Traceback" not in errors and not os.listdir()

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 import wholeprog as wp
+from examples import gpt2
 from tests.driver.model.facts import AD102, GA10X, GB10, GB202, GIB, H100, MIB, RELEASES
+from tests.tensor.test_gpt2 import folder  # noqa: F401
 from wholeprog.driver import open_nvidia
 from wholeprog.runtime.selftest.ladder import increments, kernels
 
@@ -19,17 +21,19 @@ by_chip = pytest.mark.parametrize("chip", MAIN_CHIPS, ids=lambda chip: chip.targ
 
 
 def chips_and_releases():
-    """Every pair. The quick suite has each release once, and the chips take turns."""
+    """Every pair, inside gVisor and outside. The quick suite has each release once, in turns."""
     for (row, release), (column, chip) in itertools.product(enumerate(RELEASES), enumerate(MAIN_CHIPS)):
-        marks = () if row % len(MAIN_CHIPS) == column else pytest.mark.long
-        yield pytest.param(chip, release, marks=marks, id=f"{chip.target}-{release}")
+        for sandboxed in (False, True):
+            marks = () if (row % len(MAIN_CHIPS), row % 2) == (column, sandboxed) else pytest.mark.long
+            name = f"{chip.target}-{release}" + "-gvisor" * sandboxed
+            yield pytest.param(chip, release, sandboxed, marks=marks, id=name)
     for chip in (AD102, GB202):
-        yield pytest.param(chip, RELEASES[-1], id=chip.target)
+        yield pytest.param(chip, RELEASES[-1], False, id=chip.target)
 
 
-@pytest.mark.parametrize(("chip", "release"), list(chips_and_releases()))
-def test_the_demo_and_selftest_pass(install, cli, chip, release):
-    kernel = install(chip, release=release)
+@pytest.mark.parametrize(("chip", "release", "sandboxed"), list(chips_and_releases()))
+def test_the_demo_and_selftest_pass(install, cli, chip, release, sandboxed):
+    kernel = install(chip, release=release, sandboxed=sandboxed)
     status, output, _ = cli("demo", "--device", "nvidia", "--json")
     assert status == 0 and json.loads(output)["matches"] and json.loads(output)["device"] == chip.name
     status, output, errors = cli("selftest", "--device", "nvidia", "--json")
@@ -37,6 +41,23 @@ def test_the_demo_and_selftest_pass(install, cli, chip, release):
     assert (status, errors, report["passed"], report["warnings"]) == (0, "", True, [])
     assert (report["device"]["target"], report["device"]["driver"]) == (chip.target, release)
     assert kernel.gpu.compute_entries > 2 * report["device"]["ring_entries"]
+    assert kernel.gpu.overtaken == 0
+    kernel.assert_clean()
+
+
+@pytest.mark.long
+@by_chip
+@pytest.mark.parametrize("sandboxed", [False, True], ids=["native", "gvisor"])
+def test_gpt2_prints_what_it_does_on_the_software_device(install, capsys, folder, chip, sandboxed):  # noqa: F811
+    kernel, printed = install(chip, sandboxed=sandboxed), []
+    for device in (["--device", "nvidia"], ["--target", chip.target]):
+        gpt2.main(["--model", str(folder), "--prompt", "Hello", "--tokens", "8", *device])
+        printed.append(capsys.readouterr().out)
+    assert (
+        printed[0] == printed[1]
+        and len(printed[0].strip()) > len("Hello")
+        and kernel.gpu.compute_entries > 20
+    )
     kernel.assert_clean()
 
 

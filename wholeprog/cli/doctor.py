@@ -11,7 +11,6 @@ from typing import Literal
 import numpy as np
 
 from wholeprog.cache import cache_directory
-from wholeprog.cli.environment import host_facts, package_version
 from wholeprog.cli.output import JsonOption, print_json, print_table
 from wholeprog.driver import nodes, open_nvidia, rm, system
 from wholeprog.driver.gpu import Card, list_cards
@@ -21,6 +20,7 @@ from wholeprog.dsl.plan import Plan
 from wholeprog.errors import DeviceError, Error
 from wholeprog.image.image import Image
 from wholeprog.runtime.device import run
+from wholeprog.selftest.environment import host_facts, package_version
 
 PROBE = 'extern "C" __global__ void probe(int* out) { out[threadIdx.x] = threadIdx.x; }'
 GIB = 1 << 30

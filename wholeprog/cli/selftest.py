@@ -1,108 +1,45 @@
-"""`wholeprog selftest`: climbs the ladder, stops at the first failure, and writes a report to paste."""
+"""`wholeprog selftest`: prints each step's outcome, and keeps the report on disk as it grows."""
 
 from __future__ import annotations
 
 import json as json_text
-import os
-import time
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from wholeprog.cli.environment import device_facts, host_facts
 from wholeprog.cli.output import DeviceOption, JsonOption, TargetOption, print_json, visible
-from wholeprog.device import RawDevice
-from wholeprog.driver import open_nvidia
-from wholeprog.encoding.targets import SM86, find_target
-from wholeprog.errors import DeviceError, Error
-from wholeprog.files import replacing
-from wholeprog.runtime.device import DEVICE_KINDS, Device
-from wholeprog.runtime.selftest import ladder
+from wholeprog.device import Switch
+from wholeprog.errors import Error
+from wholeprog.files import replacing, user_path
+from wholeprog.runtime.device import raw_opener
+from wholeprog.selftest.report import Outcome, Report, Session, climb
 
-REPORT_VERSION = 1
-STEP_NAMES = ("open", *ladder.RAW_STEPS, "reopen", *ladder.KERNEL_STEPS)
-
-Step = Callable[[], ladder.Figures | None]
+SWITCH_HELP = f"Undo one choice that has not met a GPU: {', '.join(each.value for each in Switch)}."
 
 
-def steps(open_raw: Callable[[], RawDevice], report: dict[str, Any], stack: ExitStack) -> Iterator[Step]:
-    """One for each of STEP_NAMES. The launcher needs an unused ring, hence the second opening."""
-    opened: list[Any] = []
-
-    def open_first() -> None:
-        opened.append(stack.enter_context(closing(open_raw())))
-        report["device"] = device_facts(opened[-1])
-
-    def reopen() -> None:
-        stack.close()
-        opened.append(stack.enter_context(Device(open_raw())))
-
-    yield open_first
-    yield from (partial(step, opened[-1]) for step in ladder.RAW_STEPS.values())
-    yield reopen
-    yield from (partial(step, opened[-1]) for step in ladder.KERNEL_STEPS.values())
-
-
-def attempt(name: str, step: Step) -> dict[str, Any]:
-    started = time.perf_counter()
-    try:
-        figures = {label: round(value, 2) for label, value in (step() or {}).items()}
-        outcome: dict[str, Any] = {"result": "passed"} | ({"figures": figures} if figures else {})
-    except Exception as error:  # a bug of ours belongs in the report too
-        outcome = {"result": "failed", "error": without_home(f"{type(error).__name__}: {error}")}
-    return {"name": name, **outcome, "seconds": round(time.perf_counter() - started, 3)}
-
-
-def without_home(text: str) -> str:
-    home = os.path.expanduser("~").rstrip("/")
-    return text.replace(f"{home}/", "~/") if home else text
-
-
-def climb(open_raw: Callable[[], RawDevice], show: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
-    """The report. `show` is given each step's outcome as it ends."""
-    report: dict[str, Any] = {
-        "selftest": REPORT_VERSION,
-        "passed": False,
-        "host": host_facts(),
-        "device": None,
-    }
-    outcomes = []
-    with warnings.catch_warnings(record=True) as caught, ExitStack() as stack:
-        warnings.simplefilter("always", RuntimeWarning)  # which is how a failed teardown shows
-        for name, step in zip(STEP_NAMES, steps(open_raw, report, stack), strict=True):
-            outcomes.append(attempt(name, step))
-            show(outcomes[-1])
-            if outcomes[-1]["result"] == "failed":
-                break
-        else:
-            report["passed"] = True
-    report["steps"] = outcomes + [{"name": name, "result": "not run"} for name in STEP_NAMES[len(outcomes) :]]
-    report["warnings"] = [without_home(str(warning.message)) for warning in caught]
-    return report
-
-
-def print_outcome(outcome: dict[str, Any]) -> None:
-    print(f"  {outcome['result']}  {outcome['name']}", flush=True)
+def print_outcome(outcome: Outcome) -> None:
+    reason = f": {visible(outcome['reason'])}" if "reason" in outcome else ""
+    print(f"  {outcome['result']:7} {outcome['name']}{reason}", flush=True)
     for label, value in outcome.get("figures", {}).items():
         print(f"            {value:,.2f} {label}")
 
 
-def opener(device: str, target: str, index: int) -> Callable[[], RawDevice]:
-    wanted = find_target(target) if target else None
-    if device not in DEVICE_KINDS:
-        raise DeviceError(f"unknown device {device!r}; it is {' or '.join(map(repr, DEVICE_KINDS))}")
-    if device == "nvidia":
-        return partial(open_nvidia, wanted, index)
-    if index:
-        raise DeviceError(f"there is one software device, and its index is 0, not {index}")
-    from wholeprog.simulator import SoftwareDevice
+def failure_text(outcome: Outcome) -> str:
+    lines = [f"selftest failed at {outcome['name']!r}: {outcome['error']}"]
+    if switches := outcome.get("switches_to_try"):
+        lines.append("try again with " + ", then also ".join(f"--switch {name}" for name in switches))
+    return "\n".join([*lines, outcome.get("advice", "")]).rstrip()
 
-    return partial(SoftwareDevice, wanted or SM86)
+
+def save(report: Report, path: Path) -> str | None:
+    """Returns why the report cannot be written, if it cannot."""
+    try:
+        with replacing(user_path(path), durable=True) as file:  # the next step may hang the machine
+            file.write(json_text.dumps(report, indent=2).encode() + b"\n")
+    except OSError as error:
+        return f"the report cannot be written to {visible(path)}: {error.strerror}; use --report or --json"
+    return None
 
 
 def command(
@@ -113,21 +50,31 @@ def command(
         "wholeprog-selftest.json"
     ),
     json: JsonOption = False,
+    full: Annotated[
+        bool, typer.Option("--full", help="Also compare hundreds of kernels, and time launches and kernels.")
+    ] = False,
+    switch: Annotated[list[str] | None, typer.Option(help=SWITCH_HELP)] = None,
 ) -> None:
     """Test a device one feature at a time, and write a report that is safe to paste."""
-    found = climb(opener(device, target, index), (lambda _: None) if json else print_outcome)
+    open_raw = raw_opener(device, target or None, index, switches=switch or None)
+
+    def after_step(so_far: Report, outcome: Outcome) -> None:
+        save(so_far, report)
+        if not json:
+            print_outcome(outcome)
+
+    session = Session()
+    if full:
+        from wholeprog.selftest.full import further_steps  # the catalog is slow to import
+
+    found = climb(open_raw, after_step, session, further_steps(session, index) if full else ())
     if json:
         print_json(found)
-    try:
-        with replacing(report) as file:
-            file.write(json_text.dumps(found, indent=2).encode() + b"\n")
-        saved = f"the report is in {visible(report)}"
-    except OSError as error:
-        saved = f"the report cannot be written to {visible(report)}: {error.strerror}; use --report or --json"
-        if found["passed"] and not json:
-            raise Error(f"every step passed, but {saved}") from None
+    unsaved = save(found, report)
+    saved = unsaved or f"the report is in {visible(report)}"
     if not found["passed"]:
-        failed = next(step for step in found["steps"] if step["result"] == "failed")
-        raise Error(f"selftest failed at {failed['name']!r}: {failed['error']}\n{saved}")
+        raise Error("\n".join([*(failure_text(each) for each in found["steps"] if "error" in each), saved]))
+    if unsaved and not json:
+        raise Error(f"every step passed, but {unsaved}")
     if not json:
         print(f"Every step passed on {visible(found['device']['name'])}; {saved}")

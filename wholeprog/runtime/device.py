@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
@@ -170,6 +171,18 @@ def open_device(kind: str, target: str | Target | None = None, index: int = 0, c
         index: which GPU.
         check: the software device also looks for races and for reads of memory that was never written.
     """
+    open_raw = raw_opener(kind, target, index, check)
+    return Device(None if kind == "software" and target is None else open_raw(), check=check)
+
+
+def raw_opener(
+    kind: str,
+    target: str | Target | None = None,
+    index: int = 0,
+    check: bool = False,
+    switches: Sequence[str] | None = None,
+) -> Callable[[], RawDevice]:
+    """Check a choice of device now, and return what opens it. `switches` are those of `open_nvidia`."""
     found = None if target is None else find_target(target)
     index = checked_integer(index, "a device's index", 0)
     if kind not in DEVICE_KINDS:
@@ -177,12 +190,14 @@ def open_device(kind: str, target: str | Target | None = None, index: int = 0, c
     if kind == "software":
         if index:
             raise DeviceError(f"there is one software device, and its index is 0, not {index}")
-        return Device(_software(found, check) if found else None, check=check)
+        if switches:
+            raise DeviceError("switches change how a GPU is driven, and the software device has none")
+        return partial(_software, found or SM86, check)
     if check:
         raise DeviceError("check=True needs the software device: a GPU cannot look for races")
-    from wholeprog.driver import open_nvidia
+    from wholeprog.driver.nvidia import open_nvidia, read_switches
 
-    return Device(open_nvidia(found, index))
+    return partial(open_nvidia, found, index, switches=read_switches(switches))
 
 
 def run(

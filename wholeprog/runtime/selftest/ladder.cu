@@ -56,3 +56,20 @@ extern "C" __global__ void dependent(const unsigned* in, unsigned* out, unsigned
   for (unsigned i = 0; i < rounds; i++) value = value * 1664525u + 1013904223u;
   out[rank] = value;
 }
+
+// The caller has no array of its own, so the stack that it is given must be the callee's frame.
+__device__ __noinline__ unsigned rotated(unsigned rank, unsigned shift) {
+  unsigned frame[32];
+  for (unsigned i = 0; i < 32; i++) frame[(i + shift) % 32] = rank * 32 + i;
+  return frame[rank % 32];
+}
+
+extern "C" __global__ void callee_frame(unsigned* out, unsigned shift) {
+  unsigned rank = blockIdx.x * blockDim.x + threadIdx.x;
+  out[rank] = rotated(rank, shift) + rotated(rank + 1, shift + 1);
+}
+
+// Run-time scalars of three widths: the uploads that carry them differ.
+extern "C" __global__ void scalars(long long* out, signed char narrow, int word, long long wide) {
+  *out = narrow + 1000LL * word + wide;
+}

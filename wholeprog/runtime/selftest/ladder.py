@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from wholeprog.device import USER_ADDRESSES, RawDevice, Usage
+from wholeprog.device import USER_ADDRESSES, RawDevice, Switch, Usage
 from wholeprog.dsl.batches import batch
 from wholeprog.dsl.buffers import Buffer
+from wholeprog.dsl.expressions import Scalar
 from wholeprog.dsl.module import Module, compile
 from wholeprog.dsl.plan import Plan
-from wholeprog.dsl.schedule import Schedule, repeat
+from wholeprog.dsl.schedule import Schedule, concurrent, repeat
 from wholeprog.encoding.gpfifo import gpfifo_entry
 from wholeprog.encoding.semaphores import SEMAPHORE_BYTES, release
 from wholeprog.encoding.targets import KIB, WARP_SIZE
 from wholeprog.errors import DeviceFault, Error
-from wholeprog.runtime.device import Device, run
-
-Figures = dict[str, float]
+from wholeprog.runtime.device import Device
+from wholeprog.runtime.selftest.step import KERNEL_SECONDS, Measurements, Step, expect, results
 
 SEMAPHORE_SECONDS = 5.0
-KERNEL_SECONDS = 30.0  # on a GPU they take milliseconds; the software device compiles them first
 COPY_BYTES = (5 << 20) + 3  # more than both staging slots, and ragged
 BLOCK = 256
 QUEUED_LAUNCHES = 1000
@@ -35,21 +32,6 @@ QUEUED_LAUNCHES = 1000
 @cache
 def kernels() -> Module:
     return compile(Path(__file__).with_suffix(".cu").read_text())
-
-
-def expect(what: str, found: ArrayLike, wanted: ArrayLike) -> None:
-    found, wanted = (each.ravel() for each in np.broadcast_arrays(found, wanted))
-    wrong = np.flatnonzero(found != wanted)
-    if len(wrong):
-        first = wrong[0]
-        raise Error(
-            f"{len(wrong):,} of {len(found):,} values of {what} are wrong; "
-            f"the first, number {first}, is {int(found[first]):#x} and should be {int(wanted[first]):#x}"
-        )
-
-
-def results(device: Device, plan: Plan, dispatch: str = "v1") -> dict[str, NDArray[Any]]:
-    return run(plan.realize(device.target, dispatch=dispatch), None, device, timeout=KERNEL_SECONDS)
 
 
 def semaphore(raw: RawDevice) -> None:
@@ -118,30 +100,68 @@ def local_memory(device: Device) -> None:
     expect("the stacks", results(device, Plan(launch))["out"], 16 * ranks + (ranks - shift) % 16)
 
 
+def callee_frame(device: Device) -> None:
+    ranks, shift = np.arange(4 * BLOCK), 5
+    launch = kernels()["callee_frame"].launch(
+        Buffer("out", np.uint32, len(ranks)), shift, grid=4, block=BLOCK
+    )
+    wanted = 32 * (2 * ranks + 1) + 2 * ((ranks - shift) % 32)
+    expect("the callees' frames", results(device, Plan(launch))["out"], wanted)
+
+
 def constant_banks(device: Device) -> None:
     launch = kernels()["constant_banks"].launch(Buffer("out", np.uint32, 8), grid=1, block=8)
     expect("the tables' sums", results(device, Plan(launch))["out"], [802, 703, 605, 507, 411, 313, 217, 119])
 
 
-def dependent_chain(launches: int, rounds: int) -> tuple[Schedule, NDArray[np.uint32]]:
-    """Launches that each read the row before their own, and the rows that they should leave."""
+def dependent_chain(
+    launches: int, rounds: int, name: str = "rows"
+) -> tuple[Schedule, Buffer, NDArray[np.uint32]]:
+    """Launches that each read the row before their own, their rows, and what those should then hold."""
     wanted = np.zeros((launches + 1, 2 * BLOCK), np.uint32)
     wanted[0] = np.arange(2 * BLOCK)
-    rows = Buffer("rows", np.uint32, wanted.shape, init=wanted.copy())
+    rows = Buffer(name, np.uint32, wanted.shape, init=wanted.copy())
     multiplier, increment = 1, 0  # of all the rounds together
     for _ in range(rounds):
         multiplier, increment = multiplier * 1664525 % 2**32, (increment * 1664525 + 1013904223) % 2**32
     for row in range(launches):
         wanted[row + 1] = wanted[row, ::-1] * np.uint32(multiplier) + np.uint32(increment)
     kernel = kernels()["dependent"]
-    return repeat(
-        launches, lambda i: kernel.launch(rows[i], rows[i + 1], rounds, grid=2, block=BLOCK)
-    ), wanted
+    schedule = repeat(launches, lambda i: kernel.launch(rows[i], rows[i + 1], rounds, grid=2, block=BLOCK))
+    return schedule, rows, wanted
 
 
 def dependent_launches(device: Device, dispatch: str) -> None:
-    schedule, wanted = dependent_chain(launches=8, rounds=2000)
+    schedule, _, wanted = dependent_chain(launches=8, rounds=2000)
     expect("the rows", results(device, Plan(schedule), dispatch)["rows"], wanted)
+
+
+def concurrent_branches(device: Device) -> None:
+    """The branches may overlap and end at different times. What follows them must wait for them all."""
+    chains = {f"rows{n}": dependent_chain(3, 3000 // 4**n, f"rows{n}") for n in range(3)}
+    ends = Buffer("ends", np.uint32, (len(chains), 2 * BLOCK))
+    schedule = concurrent([branch for branch, _, _ in chains.values()])
+    for number, (_, rows, _) in enumerate(chains.values()):
+        schedule += kernels()["dependent"].launch(rows[-1], ends[number], 0, grid=2, block=BLOCK)
+    wanted = [values[-1, ::-1] for _, _, values in chains.values()]
+    expect("the branches' last rows", results(device, Plan(schedule))["ends"], wanted)
+
+
+def scalars(device: Device) -> None:
+    """Each submission gets other values while the earlier ones are in flight, and writes a row of its own."""
+    rows, launches = np.arange(6), 40
+    out = Buffer("out", np.int64, (len(rows), launches))
+    row, narrow, wide = Scalar("row", np.int32), Scalar("narrow", np.int8), Scalar("wide", np.int64)
+    schedule = repeat(
+        launches, lambda i: kernels()["scalars"].launch(out[row, i], narrow, row + i, wide, grid=1, block=1)
+    )
+    with device.load(Plan(schedule).realize(device.target)) as program:
+        for number in rows:
+            program.update({"row": number, "narrow": -number, "wide": number << 40})
+            submission = program.submit()
+        submission.wait(KERNEL_SECONDS)
+        wanted = (-rows + (rows << 40))[:, None] + 1000 * (rows[:, None] + np.arange(launches))
+        expect("the scalars' sums", program["out"].get(), wanted)
 
 
 def increments(count: int) -> Schedule:
@@ -155,8 +175,8 @@ def ring_wrap(device: Device) -> None:
     expect("the count of batches", results(device, plan)["counter"], batches)
 
 
-def profile(device: Device) -> Figures:
-    schedule, wanted = dependent_chain(launches=4, rounds=20_000)  # longer than the coarsest clock's tick
+def profile(device: Device) -> Measurements:
+    schedule, _, wanted = dependent_chain(launches=4, rounds=20_000)  # longer than the coarsest clock's tick
     with device.load(Plan(schedule).profiled().realize(device.target)) as program:
         timings = program.profile(timeout=KERNEL_SECONDS)
         expect("the rows", program["rows"].get(), wanted)
@@ -167,7 +187,7 @@ def profile(device: Device) -> Figures:
     return {f"{clock} kernel microseconds": float(np.median(nanoseconds)) / 1000}
 
 
-def launch_time(device: Device) -> Figures:
+def launch_time(device: Device) -> Measurements:
     """By the host's clock, which on the software device says nothing about a GPU."""
 
     def microseconds(launches: int, dispatch: str, runs: int) -> float:
@@ -187,17 +207,34 @@ def launch_time(device: Device) -> Figures:
     }
 
 
-# These need no launcher, and no compute class.
-RAW_STEPS: dict[str, Callable[[RawDevice], Figures | None]] = {"semaphore": semaphore, "copies": copies}
-KERNEL_STEPS: dict[str, Callable[[Device], Figures | None]] = {
-    "one store": one_store,
-    "parameters": parameters,
-    "shared memory": shared_memory,
-    "local memory": local_memory,
-    "constant banks": constant_banks,
-    "dependent launches (v1)": partial(dependent_launches, dispatch="v1"),
-    "dependent launches (chained)": partial(dependent_launches, dispatch="chained"),
-    "ring wrap": ring_wrap,
-    "profile": profile,
-    "launch time": launch_time,
-}
+# No launcher that we have read does these three things, and a batch's set-up meets them all.
+SET_UP_SWITCHES = (Switch.NO_SPA_VERSION, Switch.NO_NULL_LOCAL_MEMORY, Switch.SAME_ADDRESSES)
+CALLEE_ADVICE = "another launcher saw callees with frames fault on GB10; inline them with __forceinline__"
+
+# These take a raw device: they need no launcher, and no compute class.
+RAW_STEPS = (
+    Step(
+        "semaphore",
+        semaphore,
+        switches=(Switch.BAR0_DOORBELL, Switch.SAME_ADDRESSES, Switch.DEFAULT_PREEMPTION),
+    ),
+    Step("copies", copies, switches=(Switch.HOST_BUFFERS, Switch.HOST_TABLES)),
+)
+# The steps of later features, each from a file of its own, follow those that they build on.
+FEATURE_STEPS: tuple[Step, ...] = ()
+KERNEL_STEPS = (
+    Step("one store", one_store, switches=(*SET_UP_SWITCHES, Switch.HOST_TABLES, Switch.DEFAULT_PREEMPTION)),
+    Step("parameters", parameters, switches=(Switch.HOST_TABLES,)),
+    Step("shared memory", shared_memory),
+    Step("local memory", local_memory, switches=(Switch.NO_NULL_LOCAL_MEMORY,)),
+    Step("constant banks", constant_banks, switches=(Switch.HOST_BUFFERS,)),
+    Step("dependent launches (v1)", partial(dependent_launches, dispatch="v1")),
+    Step("dependent launches (chained)", partial(dependent_launches, dispatch="chained")),
+    Step("concurrent branches", concurrent_branches),
+    Step("scalars", scalars, switches=(Switch.SINGLE_LINE_UPLOADS, Switch.HOST_TABLES)),
+    Step("ring wrap", ring_wrap, switches=(Switch.BAR0_DOORBELL,)),
+    Step("profile", profile),
+    Step("launch time", launch_time),
+    *FEATURE_STEPS,
+    Step("callee frame", callee_frame, advice=CALLEE_ADVICE),  # last, since it is the likeliest to fault
+)

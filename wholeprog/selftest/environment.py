@@ -38,5 +38,6 @@ def device_facts(raw: RawDevice) -> dict[str, Any]:
         "sm_count": facts.sm_count,
         "ring_entries": facts.ring_entries,
         "modelled": facts.modelled,
+        "switches": sorted(switch.value for switch in facts.switches),
     }
     return found | (raw.driver_facts() if isinstance(raw, NvidiaDevice) else {})
