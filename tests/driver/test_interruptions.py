@@ -53,7 +53,9 @@ ACTIONS = {
 }
 
 
-@pytest.mark.parametrize("action", ACTIONS)
+@pytest.mark.parametrize(
+    "action", [pytest.param(name, marks=() if name == "run" else pytest.mark.long) for name in ACTIONS]
+)
 @pytest.mark.parametrize("kind", ["software", pytest.param("nvidia", marks=pytest.mark.long)])
 def test_ctrl_c_at_any_line_leaves_the_device_ready(install, kind, action):
     out = wp.Buffer("out", np.int64, 2)

@@ -79,7 +79,9 @@ def test_staging_is_reused_and_bounded_however_far_the_host_runs_ahead(device, m
     monkeypatch.setattr(patches, "_MOST_STAGED_BYTES", 1 << 17)
     out = wp.Buffer("out", np.int64, 100)
     launches = wp.repeat(1000, lambda i: kernels()["scalars"].launch(out[ROW], 0, 0, WIDE, grid=1, block=1))
-    program = device.load(wp.Plan(launches, wp.batch("last", range(999, 1000))).realize("sm_86"))
+    program = device.load(
+        wp.Plan(launches, wp.batch("last", range(999, 1000)), allow_unsubmitted=True).realize("sm_86")
+    )
     for row in range(100):
         program.update({"row": row, "wide": -row})
         program.submit()
