@@ -2,6 +2,11 @@
 
 from wholeprog.kernels.families.attention import attention
 from wholeprog.kernels.families.attention_gradient import attention_gradient
+from wholeprog.kernels.families.convolution import (
+    convolution,
+    convolution_input_gradient,
+    convolution_weight_gradient,
+)
 from wholeprog.kernels.families.einsum import einsum
 from wholeprog.kernels.families.elementwise import (
     add,
@@ -24,6 +29,14 @@ from wholeprog.kernels.families.indexing import gather, scatter, scatter_add
 from wholeprog.kernels.families.linalg import cholesky, inverse, solve
 from wholeprog.kernels.families.matmul import batched_matmul, matmul
 from wholeprog.kernels.families.matvec import matvec, vecmat
+from wholeprog.kernels.families.pooling import (
+    average_pool,
+    average_pool_gradient,
+    max_pool,
+    max_pool_gradient,
+    resample,
+    resample_gradient,
+)
 from wholeprog.kernels.families.random import philox, squares, threefry
 from wholeprog.kernels.families.reduce import amax, amin, dot, sum
 from wholeprog.kernels.families.rows import layer_norm, log_softmax, residual_rms_norm, rms_norm, softmax
@@ -48,11 +61,16 @@ __all__ = [
     "argsort",
     "attention",
     "attention_gradient",
+    "average_pool",
+    "average_pool_gradient",
     "batched_matmul",
     "bias_activation",
     "blur",
     "candidates",
     "cholesky",
+    "convolution",
+    "convolution_input_gradient",
+    "convolution_weight_gradient",
     "copy",
     "dot",
     "einsum",
@@ -71,12 +89,16 @@ __all__ = [
     "log_softmax",
     "matmul",
     "matvec",
+    "max_pool",
+    "max_pool_gradient",
     "multiply",
     "outer",
     "philox",
     "prefix_sum",
     "reglu",
     "relu",
+    "resample",
+    "resample_gradient",
     "residual_rms_norm",
     "resize",
     "rms_norm",

@@ -12,7 +12,7 @@ import scipy.ndimage
 import scipy.sparse
 import scipy.special
 
-from tests.support.catalog import Case, Out, junk
+from tests.support.catalog import Case, Out, junk, windows
 from tests.support.catalog.generators import GENERATORS
 from wholeprog.dtypes import is_float
 from wholeprog.kernels.dtypes import BF16, F16, wide
@@ -655,4 +655,113 @@ def uniform_grid(name, draw, flavour, count, cells):
         origin=origin.tolist(),
         neighbours=Out(np.int32, near.sum(1) - 1),
         radius=radius,
+    )
+
+
+# The image's extents, the window's, the strides, the padding and the dilations.
+GEOMETRIES = [
+    ((9, 11), (3, 3), (2, 1), ((1, 1), (1, 1)), (1, 1)),
+    ((8, 7), (3, 2), (3, 2), ((2, 0), (0, 1)), (2, 2)),
+    ((41,), (5,), (4,), ((3, 3),), (6,)),
+    ((4, 5, 6), (2, 3, 2), (1, 2, 3), ((0, 0), (1, 1), (1, 0)), (2, 1, 1)),
+    ((2, 13), (1, 1), (3, 2), ((0, 0), (0, 0)), (1, 1)),
+]
+# These stand for the channels of a group on each side, the batch and the groups.
+CONVOLUTIONS = [
+    (40, 7, 13, 1),
+    (0, 3, 2, 1),
+    (3, 0, 2, 1),
+    (3, 2, 0, 2),
+    (1, 1, 1, 1),
+    (1, 1, 30, 5),
+    (65, 33, 2, 2),
+]
+
+
+@case("convolution convolution_input_gradient convolution_weight_gradient", CONVOLUTIONS)
+def convolution(name, draw, flavour, outs, ins, batch, groups):
+    extents, window, stride, padding, dilation = pick(GEOMETRIES, flavour)
+    room = np.add(extents, np.sum(padding, 1)) - np.multiply(np.subtract(window, 1), dilation) - 1
+    image, weights = draw(batch, groups * ins, *extents), draw(groups * outs, ins, *window)
+    features = draw(batch, groups * outs, *(room // stride + 1))
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    to_features, to_image, to_weights = windows.convolved(*map(exact, (image, weights, features)), **options)
+    options["transposed"] = transposed = flavour % 2 == 1
+    if name == "convolution_weight_gradient":
+        operands = (features, image) if transposed else (image, features)
+        return Case(*operands, draw.out(to_weights), ulps=32, **options)
+    source, result = (image, to_features) if transposed != (name == "convolution") else (features, to_image)
+    if name == "convolution" and flavour % 3 != 2:
+        vectors = np.abs(draw(4, result.shape[1])).astype(wide(draw.dtype) if flavour % 3 else draw.dtype) + 1
+        options |= dict(zip(("mean", "variance", "scale", "bias"), vectors, strict=True))
+        options |= {"residual": draw(*result.shape), "activation": "relu", "epsilon": 0.25}
+        mean, variance, scale, bias = exact(vectors).reshape(4, -1, *[1] * len(extents))
+        result = np.maximum(
+            (result - mean) / np.sqrt(variance + 0.25) * scale + bias + exact(options["residual"]), 0
+        )
+    return Case(source, weights, draw.out(result), ulps=16, **options)
+
+
+# These stand for the last axis of the input and of an adaptive output, and the planes.
+PLANES = [(23, 7, 6), (9, 4, 0), (5, 1, 3), (4, 4, 1), (6, 17, 2), (40, 1, 300), (257, 100, 3)]
+
+
+def plane_shapes(flavour, inputs, outputs, planes):
+    """The leading axes, and the spatial ones of the input and of an adaptive output."""
+    leading = pick([[(5, 3)], [], [(4, 5), (6, 2)]], flavour)
+    before, after = zip(*leading, (inputs, outputs), strict=True)
+    return (1, planes), before, (1,) * len(after) if outputs == 1 else after
+
+
+@case("max_pool max_pool_gradient average_pool average_pool_gradient", PLANES)
+def pooling(name, draw, flavour, *sizes):
+    leading, inputs, outputs = plane_shapes(flavour, *sizes)
+    options = pick(
+        [{"window": 3, "stride": 2, "padding": 1}, {}, {"window": 2}, {"window": 3, "padding": 1}, {}],
+        flavour,
+    )
+    if name.startswith("max") and flavour % 5 == 2:
+        options = options | {"dilation": 2, "padding": 1}
+    ceil_mode = flavour % 5 == 3
+    if options:
+        span, step = (
+            (options["window"] - 1) * options.get("dilation", 1) + 1,
+            options.get("stride", options["window"]),
+        )
+        places = (np.add(inputs, 2 * options.get("padding", 0)) - span) / step
+        outputs = (np.ceil if ceil_mode else np.floor)(places).astype(int) + 1
+        outputs -= (outputs - 1) * step >= np.add(inputs, options.get("padding", 0))
+    x, upstream = draw(*leading, *inputs), draw(*leading, *outputs)
+    if name.startswith("average"):
+        options = options | {"count_padding": flavour % 2 == 1}
+        matrices = [windows.averaging(*each, **options) for each in zip(inputs, outputs, strict=True)]
+        return weighing(name, draw, x, upstream, matrices, ceil_mode=ceil_mode, **options)
+    x[..., ::3] = x[..., :1]  # ties
+    greatest, indices = windows.maxima(exact(x), outputs, **options)
+    indices = indices.astype(pick([np.int64, np.int32], flavour))
+    if name == "max_pool":
+        return Case(
+            x, draw.out(greatest), indices=Out(indices.dtype, indices), ceil_mode=ceil_mode, **options
+        )
+    by_x = np.zeros((sizes[2], np.prod(inputs)))
+    for plane, *terms in zip(by_x, indices[0], exact(upstream)[0], strict=True):
+        np.add.at(plane, *terms)
+    return Case(upstream, indices, draw.out(by_x.reshape(x.shape)), ulps=8, ceil_mode=ceil_mode, **options)
+
+
+def weighing(name, draw, x, upstream, matrices, ulps=16, **options):
+    if name.endswith("gradient"):
+        x, matrices = upstream, [matrix.T for matrix in matrices]
+    return Case(x, draw.out(windows.along_axes(exact(x), matrices)), ulps=ulps, **options)
+
+
+@case("resample resample_gradient", PLANES)
+def resampling(name, draw, flavour, *sizes):
+    leading, inputs, outputs = plane_shapes(flavour, *sizes)
+    options = {"mode": pick(["linear", "cubic", "nearest", "nearest_exact"], flavour)}
+    options["align_corners"] = flavour in (4, 5)
+    matrices = [windows.interpolating(*each, **options) for each in zip(inputs, outputs, strict=True)]
+    # A position is rounded like any number of its size, and the weights follow it.
+    return weighing(
+        name, draw, draw(*leading, *inputs), draw(*leading, *outputs), matrices, 16 + 2 * sizes[0], **options
     )
