@@ -126,8 +126,7 @@ def test_a_timed_kernel_with_a_wrong_result_fails(monkeypatch):
     workload, shapes = kernel_times.WORKLOADS["add"], ((4, 64),) * 3
     with wp.open_device("software", "sm_86") as device:
         assert min(kernel_times.measure(workload, shapes, device)) > 0
-        add = kernel_times.kernels.add
-        monkeypatch.setattr(kernel_times.kernels, "add", lambda a, _, out: add(a, a, out))
+        monkeypatch.setattr(kernel_times.kernels, "add", kernel_times.kernels.multiply)
         with pytest.raises(wp.Error, match="misses numpy's"):
             kernel_times.measure(workload, shapes, device)
 
