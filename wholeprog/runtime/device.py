@@ -20,6 +20,7 @@ from wholeprog.runtime.channel import Channel, control_bytes
 from wholeprog.runtime.loading import load
 from wholeprog.runtime.memory import Allocation, DeviceHeap, Request
 from wholeprog.runtime.patches import Stage
+from wholeprog.runtime.printf import Printer
 from wholeprog.runtime.program import Program
 from wholeprog.validation import checked_integer
 
@@ -46,6 +47,7 @@ class _Connection:
             assert self._control.memory
             self.channel = Channel(raw, self._control.memory)
             self.stage = Stage(self.heap, self.channel, raw.facts)
+            self.printer = Printer(self.channel)
         except BaseException:
             raw.close()
             raise
@@ -53,6 +55,7 @@ class _Connection:
     def close(self) -> None:
         """If Ctrl-C cuts this short, calling it again finishes it."""
         try:
+            self.printer.close()
             self.channel.close()
         finally:
             self.raw.close()
@@ -124,6 +127,7 @@ class Device:
         channel.submit(_SetUp([channel.bare_reset_entry if bare else channel.reset_entry])).wait()
         program = Program(self, image, loaded, set(bind or ()))
         self._programs.add(program)
+        connection.printer.watch(loaded)
         return program
 
     def allocate(self, requests: Sequence[Request]) -> list[Allocation]:
@@ -132,11 +136,14 @@ class Device:
 
     def synchronize(self) -> None:
         """Wait for everything that has been submitted."""
-        self._open().channel.drain()
+        connection = self._open()
+        connection.channel.drain()
+        connection.printer.flush()
 
     def collect(self) -> None:
         """Unmap memory that nothing refers to any more. Loading an image does this too."""
         if self._connection and not self._closed and self._connection.channel.idle:
+            self._connection.printer.flush()
             self._connection.heap.collect()
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from wholeprog.image.description import Description, source_line
 from wholeprog.image.symbols import Anchor
 from wholeprog.qmd.versions import qmd_version
 from wholeprog.realize.addresses import GUARD_BYTES
+from wholeprog.runtime.printf import FailureLog
 
 _LEAD_BYTES = GUARD_BYTES // 2  # an address this near before a buffer is taken for an underrun of it
 
@@ -22,6 +23,7 @@ class Namer:
 
     description: Description
     anchors: Sequence[int]
+    failures: FailureLog | None = None
 
     def ordinal_of(self, qmd: int | None) -> int | None:
         if qmd is None:
@@ -33,6 +35,8 @@ class Namer:
         """`indices` are the GPFIFO indices of the submitted batches, of which `finished` had ended."""
         facts, lines = self._party(raw)
         lines.insert(0, f"{raw.kind}: {raw.detail}")
+        if self.failures:
+            lines[1:1] = [f"  {text}" for text in self.failures.lines()[:1]]
         if raw.other:
             lines += [
                 f"  the other access: {raw.other.detail}",

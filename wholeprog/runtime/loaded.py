@@ -87,7 +87,7 @@ class Loaded:
         self.anchors, self.allocations, self.patches = anchors, allocations, patches
         self.entries = tables[TableName.GPFIFO].view(np.uint64)
         self.moved: set[int] = set()
-        self._description = description
+        self.description = description
         self._host_tables: tuple[list[Bytes], Sequence[int]] | None = (tables, tuple(anchors))
         self._patchables: list[TableWords] = []
         self._single_words: dict[tuple[int, int], Patch] = {}
@@ -110,7 +110,7 @@ class Loaded:
     def _tables(self) -> list[Bytes]:
         """A host copy of the tables, with the present anchors and no patch. Only rebinding keeps one."""
         kept, self._host_tables = self._host_tables, None  # Ctrl-C must not leave a half-moved copy behind
-        description = self._description
+        description = self.description
         tables, held = kept or ([np.empty(each.size, np.uint8) for each in description.recipes], None)
         if kept is None:
             for recipe, table in zip(description.recipes, tables, strict=True):
@@ -128,12 +128,12 @@ class Loaded:
 
     def follow_moves(self) -> None:
         """Write every address of the buffers that have moved, and renew the bases of the patchable words."""
-        tables, stored = self._tables(), self._description.anchor_values
+        tables, stored = self._tables(), self.description.anchor_values
         for anchor in self.moved:
             for words in self._address_words[anchor]:
                 words.read_base(tables)
                 words.write(words.base)
-        for holder, storage in enumerate(self._description.storages, Anchor.FIRST_STORAGE):
+        for holder, storage in enumerate(self.description.storages, Anchor.FIRST_STORAGE):
             for offset, anchor in storage.pointers:
                 if anchor in self.moved:
                     address = int.from_bytes(storage.contents[offset : offset + 8], "little")
@@ -146,7 +146,7 @@ class Loaded:
     @cached_property
     def _address_words(self) -> defaultdict[int, list[TableWords]]:
         found = defaultdict(list)
-        for each in self._description.anchored_sites:
+        for each in self.description.anchored_sites:
             if each.anchor >= Anchor.FIRST_STORAGE:
                 found[each.anchor].append(self._words(each.table, each.sites, each.size))
         return found
@@ -162,15 +162,15 @@ class Loaded:
 
     def parameter_block(self, ordinal: int) -> tuple[int, int]:
         """The address and size of a launch's bank 0."""
-        target = self._description.target
+        target = self.description.target
         qmd = np.empty(qmd_version(target).slot, np.uint8)
-        expand(self._description.recipes[TableName.QMD], qmd, ordinal * len(qmd))
+        expand(self.description.recipes[TableName.QMD], qmd, ordinal * len(qmd))
         bank = decode_qmd(qmd.data, target).banks[0]
         return int(self.parameter_addresses(np.array([bank.address], np.uint64))[0]), bank.size
 
     def parameter_addresses(self, stored: NDArray[np.uint64]) -> NDArray[np.uint64]:
         """Where parameter blocks are, given the image's addresses. Those that spilled follow the QMDs."""
-        description = self._description
+        description = self.description
         program, qmd = (description.anchors[anchor] for anchor in (Anchor.PROGRAM, Anchor.QMD))
         spilled = (stored >= qmd) & (stored < qmd + description.recipes[TableName.QMD].size)
         moves = np.where(spilled, self.anchors[Anchor.QMD] - qmd, self.anchors[Anchor.PROGRAM] - program)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -24,6 +24,7 @@ from wholeprog.runtime.channel import Channel, Submission, Uses, checked_timeout
 from wholeprog.runtime.faults import Namer
 from wholeprog.runtime.loaded import Loaded
 from wholeprog.runtime.loading import bound_arrays
+from wholeprog.runtime.printf import FailureLog
 from wholeprog.runtime.scalars import Scalars
 from wholeprog.validation import checked_integer
 
@@ -77,7 +78,7 @@ class Program:
         self._description = description = image.description
         self._channel, self._patches = device.channel, loaded.patches
         self._loaded: Loaded | None = loaded
-        self._namer = Namer(description, tuple(loaded.anchors))
+        self._namer = Namer(description, tuple(loaded.anchors), FailureLog.of(loaded))
         self._scalars = Scalars(description, loaded)
         loaded.forget_tables()
         self._buffers = {
@@ -270,7 +271,7 @@ class Program:
         loaded = self._open()
         self._scalars.check_together()
         if loaded.moved:
-            self._namer = Namer(self._description, tuple(loaded.anchors))
+            self._namer = replace(self._namer, anchors=tuple(loaded.anchors))
             self._selections.clear()
             self._scalars.rewrite_all()
             loaded.follow_moves()
