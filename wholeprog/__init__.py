@@ -7,6 +7,7 @@ from wholeprog.dsl.expressions import Expression, Scalar, table
 from wholeprog.dsl.module import Kernel, Module, compile, load
 from wholeprog.dsl.plan import Plan
 from wholeprog.dsl.schedule import Schedule, concurrent, declare, repeat, sequence
+from wholeprog.dsl.tensor_maps import tensor_map
 from wholeprog.encoding.sass import assemble, disassemble
 from wholeprog.errors import (
     CompileError,
@@ -63,4 +64,5 @@ __all__ = [
     "sequence",
     "struct",
     "table",
+    "tensor_map",
 ]

@@ -1,11 +1,13 @@
 """Kernel arguments, and the refusals of a launch or plan that cannot be right."""
 
+import re
+
 import numpy as np
 import pytest
 
 import wholeprog as wp
 from tests.support.images import tables_of
-from tests.support.toolkit import FIXTURES
+from tests.support.toolkit import FIXTURES, nvcc
 
 X, Y = wp.Buffer("x", np.float32, 64), wp.Buffer("y", np.float32, 64)
 SPAN = np.dtype([("count", np.int32), ("values", np.uint64)], align=True)
@@ -62,6 +64,78 @@ def test_a_launch_past_a_limit_is_refused_with_both_numbers(basics, target, shap
     basics["saxpy"].launch(64, 1.0, X, Y, grid=1, block=64)
     with pytest.raises(wp.PlanError, match=message):
         wp.Plan(basics["saxpy"].launch(64, 1.0, X, Y, **{"grid": 1, "block": 64, **shape})).realize(target)
+
+
+TYPED = """
+#include <cuComplex.h>
+#include <cuda_fp16.h>
+__global__ void pointers(const __half*, int*, bool*, cuFloatComplex*, float4*, unsigned char*, void*) {}
+__global__ void values(cuFloatComplex z, int3 n, __half2 h, float* out) {
+    float all[] = {z.x, z.y, float(n.x), float(n.y), float(n.z), h.x, h.y};
+    out[threadIdx.x] = all[threadIdx.x];
+}
+"""
+RIGHT = ["float16", "uint32", "bool", "complex64", "float32", "float64", "bfloat16"]
+
+
+def launch_with(position, view):
+    views = [wp.Buffer(f"b{at}", dtype, 16) for at, dtype in enumerate(RIGHT)]
+    views[position] = view
+    return wp.load(nvcc(TYPED, "sm_86"))["pointers"].launch(*views, grid=1, block=1)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("position", "dtype"),
+    [
+        (0, "bfloat16"),
+        (0, "int16"),
+        (0, "float8_e4m3fn"),
+        (1, "float32"),
+        (1, "bool"),
+        (2, "int32"),
+        (3, "complex128"),
+        (3, "int64"),
+        (4, "float64"),
+        (4, "float16"),
+        (4, SPAN),
+    ],
+)
+def test_a_buffer_whose_bits_would_be_read_as_another_type_gets_advice_that_works(position, dtype):
+    buffer = wp.Buffer("wrong", dtype, 16)
+    with pytest.warns(wp.PlanWarning, match=f"argument {position} of pointers") as caught:
+        launch_with(position, buffer)
+    assert [each.filename for each in caught] == [__file__]
+    launch_with(position, buffer.view(re.search(r"pass \.view\('(\w+)'\)", str(caught[0].message))[1]))
+    launch_with(position, buffer.view(np.uint8))
+
+
+@pytest.mark.filterwarnings("error")
+def test_vectors_take_tuples_and_complex_numbers():
+    kernel, out = wp.load(nvcc(TYPED, "sm_86"))["values"], wp.Buffer("out", np.float32, (2, 7))
+    lanes = wp.repeat(
+        2,
+        lambda i: kernel.launch(
+            1 + 2j, (3, i, wp.Scalar("n", "int32")), np.array([6, 7]), out[i], grid=1, block=7
+        ),
+    )
+    found = wp.run(wp.Plan(lanes).realize("sm_86"), {"n": 5})["out"]
+    assert found.tolist() == [[1, 2, 3, 0, 5, 6, 7], [1, 2, 3, 1, 5, 6, 7]]
+
+    def launch(z=np.complex64(1), n=(1, 2, 3), h=bytes(4)):  # noqa: B008
+        return kernel.launch(z, n, h, out, grid=1, block=1)
+
+    launch(h=wp.Scalar("bits", np.uint32))
+    for wrong in ({"z": np.float64(1)}, {"h": np.float32(1)}, {"z": wp.Scalar("z", np.float64)}):
+        with pytest.warns(wp.PlanWarning, match=r"a vector of 2 float.* a value for each lane"):
+            launch(**wrong)
+    for wrong, message in (
+        ({"z": 1.0}, "pass a tuple of 2 numbers, or a complex number"),
+        ({"n": (1, 2)}, r"shape \(3,\)"),
+        ({"n": (1, 2, 0.5)}, "is int32, and was given 0.5"),
+    ):
+        with pytest.raises(wp.PlanError, match=message):
+            launch(**wrong)
 
 
 def test_a_python_number_needs_a_known_type(target):

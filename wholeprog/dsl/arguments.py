@@ -106,6 +106,11 @@ def encode(value: Any, parameter: Parameter, position: int, extras: Extras, inne
             return _field_bytes(value, parameter.vector, position, extras, inner)
         extras.doubts += _vector_doubts(value, parameter.vector)
     if isinstance(value, Struct):
+        if parameter.pointer and value.dtype.itemsize != POINTER_BYTES:
+            raise PlanError(
+                f"it takes {describe(parameter)}, and a struct or a tensor map is passed by value; "
+                "to take its address, declare the parameter `const __grid_constant__`"
+            )
         _check_size(value.dtype, value.dtype.itemsize, parameter)
         return _struct_bytes(value, position, extras, inner)
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim == 0):
@@ -270,7 +275,7 @@ def _struct_bytes(value: Struct, position: int, extras: Extras, inner: int) -> b
 
 
 def _field_bytes(value: Any, dtype: DType, position: int, extras: Extras, inner: int) -> bytes:
-    if not dtype.shape or isinstance(value, bytes):
+    if not dtype.shape or isinstance(value, bytes | Struct):
         maybe_pointer = None if dtype.kind in "iu" and dtype.itemsize == POINTER_BYTES else False
         return encode(
             value, Parameter(inner, dtype.itemsize, None, dtype, maybe_pointer), position, extras, inner

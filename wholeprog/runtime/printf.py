@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -46,24 +47,30 @@ class PrintfRing:
         self._read = self._dropped = 0
 
     def flush(self, idle: bool) -> None:
-        """Print what is new. The ring is emptied only while no kernel can be writing to it."""
+        _write(self.take(idle).decode(errors="replace"))
+
+    def take(self, idle: bool) -> bytes:
+        """The text that is new. The ring is emptied only while no kernel can be writing to it.
+
+        If calls were dropped, it says so on standard error.
+        """
         memory = _bytes_of(self._allocation)
         header, records = memory[: output.RING_HEADER.itemsize], memory[output.RING_HEADER.itemsize :]
         reserved, dropped = header.view(output.RING_HEADER)[0].tolist()
         if not reserved:
-            return
+            return b""
         end = min(reserved, output.RING_CAPACITY)
         text = b"".join(self._texts(records[self._read : end].tobytes(), idle))
         newly_dropped, self._dropped = dropped - self._dropped, dropped
         if idle:
             records[:end] = header[:] = self._read = self._dropped = 0
-        _write(text.decode(errors="replace"))
         if newly_dropped:
             print(
                 f"wholeprog: the printf buffer of {output.PRINTF_RING_BYTES:,} bytes was full, and the "
                 f"output of {newly_dropped:,} calls was dropped. It is emptied whenever the device is idle.",
                 file=sys.stderr,
             )
+        return text
 
     def _texts(self, data: bytes, idle: bool) -> list[bytes]:
         """A record that is not whole is still being written, or if the device is idle, met a fault."""
@@ -82,22 +89,23 @@ class PrintfRing:
 
 
 class FailureLog:
-    """Why threads of one loaded image stopped a launch: failed asserts, above all."""
+    """Why threads of one loaded image stopped a launch: failed asserts, above all.
 
-    def __init__(self, allocation: Allocation, loaded: Loaded) -> None:
-        # The log lasts as long as its image is loaded, or its printer has yet to read it.
+    Args:
+        allocation: is referred to weakly, so that what names a closed program's faults keeps no memory.
+        constants: the address and initial bytes of the data in which an assert's strings may lie.
+    """
+
+    def __init__(self, allocation: Allocation, constants: Sequence[tuple[int, bytes | memoryview]]) -> None:
         self._allocation = weakref.ref(allocation)
-        self._constants = [
-            (address, storage.contents)
-            for storage, address in zip(
-                loaded.description.storages, loaded.anchors[Anchor.FIRST_STORAGE :], strict=True
-            )
-        ]
+        self._constants = constants
 
     @classmethod
     def of(cls, loaded: Loaded) -> FailureLog | None:
-        allocation = _allocation_of(FAILURE_LOG, loaded)
-        return allocation and cls(allocation, loaded)
+        if (allocation := _allocation_of(FAILURE_LOG, loaded)) is None:
+            return None
+        placed = zip(loaded.anchors[Anchor.FIRST_STORAGE :], loaded.description.storages, strict=True)
+        return cls(allocation, [(address, storage.contents) for address, storage in placed])
 
     def lines(self) -> list[str]:
         """A line for each thread that failed, in CUDA's words."""
@@ -147,8 +155,8 @@ class Printer:
         """Its buffers are kept until it is gone and they have been read for the last time."""
         if ring := _allocation_of(PRINTF_RING, loaded):
             self._watched.append((weakref.ref(loaded), ring, PrintfRing(ring)))
-        if log := _allocation_of(FAILURE_LOG, loaded):
-            self._watched.append((weakref.ref(loaded), log, FailureLog(log, loaded)))
+        if (memory := _allocation_of(FAILURE_LOG, loaded)) and (log := FailureLog.of(loaded)):
+            self._watched.append((weakref.ref(loaded), memory, log))
 
     def flush(self) -> None:
         if not self._watched:
