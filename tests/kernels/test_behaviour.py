@@ -115,6 +115,31 @@ def test_layer_norm_resolves_rows_that_differ_in_their_last_bit(one_device):
     Case(x, Out(F32, expected), ulps=256).verify(kernels.layer_norm, one_device, using="warp")
 
 
+def test_a_histogram_takes_its_range_from_scalars_or_from_memory(one_device):
+    x, low = normal(3000), wp.Scalar("low", F32)
+    values, limits = holding("x", x), wp.Buffer("limits", F32, 2)
+    by_memory, by_scalar = wp.Buffer("counts", I32, (2, 37))
+    steps = kernels.amin(values, limits[0]) + kernels.amax(values, limits[1])
+    steps += kernels.histogram(values, by_memory, range=limits) + kernels.histogram(
+        values, by_scalar, range=(low, 2)
+    )
+    for start, expected in {
+        -1.25: np.histogram(x, 37, (-1.25, 2))[0],
+        2: np.histogram(x, 37, (2, 2))[0],
+        3: 0,
+    }.items():
+        counts = run(steps, one_device, low=start)["counts"]
+        np.testing.assert_array_equal(counts[0], np.histogram(x, 37, (float(x.min()), float(x.max())))[0])
+        np.testing.assert_array_equal(counts[1], expected)
+
+
+def test_sampling_rows_with_no_distribution_and_draws_at_the_ends(one_device):
+    inf, nan = np.inf, np.nan
+    logits = np.array([[0, nan, inf, nan], [0, 1, inf, inf], [-inf] * 4, *[[-inf, 2, 2, -inf]] * 4], F32)
+    uniform = np.array([0.5, 0.9, 0.5, 0, 1, nan, 0.5], F32)
+    Case(logits, uniform, Out(I32, np.array([1, 2, 0, 1, 2, 1, 2]))).verify(kernels.sample, one_device)
+
+
 def test_numpy_numbers_need_not_have_the_kernels_types(one_device):
     q, k, v = normal(3, 1, 3, 64)
     expected = attended(q, k, v, scale=0.5, length=2)

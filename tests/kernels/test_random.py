@@ -42,6 +42,20 @@ def test_published_vectors(name, key, counter, output, device):
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "rounds", "counter", "output"),
+    [
+        ("philox", 7, "243f6a88 85a308d3 13198a2e 03707344", "4dfccaba 190a87f0 c47362ba b6b5242a"),
+        ("threefry", 13, "243f6a88 85a308d3", "ba3e4725 f27d669e"),
+        ("threefry", 32, "243f6a88 85a308d3", "e2827716 c3c05cdf"),
+    ],
+)
+def test_published_vectors_for_other_rounds(name, rounds, counter, output, one_device):
+    key = number("a4093822 299f31d0" if name == "philox" else "13198a2e 03707344")
+    case = Case(Out(np.uint32, words(output)), key, counter=number(counter), rounds=rounds)
+    case.verify(getattr(kernels, name), one_device)
+
+
 def test_a_repeat_continues_the_stream_from_a_run_time_key(one_device):
     out, key = wp.Buffer("out", np.uint32, (3, 40)), wp.Scalar("key", np.uint64)
     steps = wp.repeat(3, lambda i: kernels.philox(out[i], key, counter=10 * i))

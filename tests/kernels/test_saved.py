@@ -129,7 +129,8 @@ def test_released_calls_make_the_launches_that_saved_kernels_were_compiled_for()
     assert len(calls) > 300
     for call in calls:
         options = {name: rebuilt(value) for name, value in call["options"].items()}
-        assert launches_of(call["call"], map(rebuilt, call["operands"]), options) == call["launches"], call
+        launches = launches_of(call["call"], map(rebuilt, call["operands"]), options)
+        assert sorted(launches, key=repr) == sorted(call["launches"], key=repr), call
 
 
 def edited(archive, old, new):

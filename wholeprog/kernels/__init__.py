@@ -26,7 +26,7 @@ from wholeprog.kernels.families.grid import uniform_grid
 from wholeprog.kernels.families.histogram import histogram
 from wholeprog.kernels.families.images import blur, resize, stencil
 from wholeprog.kernels.families.indexing import gather, scatter, scatter_add
-from wholeprog.kernels.families.linalg import cholesky, inverse, solve
+from wholeprog.kernels.families.linalg import cholesky, cholesky_solve, inverse, solve
 from wholeprog.kernels.families.matmul import batched_matmul, matmul
 from wholeprog.kernels.families.matvec import matvec, vecmat
 from wholeprog.kernels.families.pooling import (
@@ -40,6 +40,7 @@ from wholeprog.kernels.families.pooling import (
 from wholeprog.kernels.families.random import philox, squares, threefry
 from wholeprog.kernels.families.reduce import amax, amin, dot, sum
 from wholeprog.kernels.families.rows import layer_norm, log_softmax, residual_rms_norm, rms_norm, softmax
+from wholeprog.kernels.families.sample import sample
 from wholeprog.kernels.families.scan import prefix_sum
 from wholeprog.kernels.families.sort import argsort, sort, sort_pairs, top_k
 from wholeprog.kernels.families.sparse import segment_sum, spmm_csr, spmv_coo, spmv_csr, spmv_ell, spmv_sell
@@ -68,6 +69,7 @@ __all__ = [
     "blur",
     "candidates",
     "cholesky",
+    "cholesky_solve",
     "convolution",
     "convolution_input_gradient",
     "convolution_weight_gradient",
@@ -102,6 +104,7 @@ __all__ = [
     "residual_rms_norm",
     "resize",
     "rms_norm",
+    "sample",
     "save_compiled",
     "scatter",
     "scatter_add",

@@ -5,6 +5,7 @@ past each block, whole packs, and large. `flavour` counts through an operation's
 """
 
 import itertools
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -391,23 +392,33 @@ def inside(indices, rows):
     return (indices >= 0) & (indices < rows)
 
 
+def along_axis(flavour):
+    """The leading axes before the one that is indexed, and the option that names it."""
+    return ((3,), {"axis": -2}) if flavour % 3 == 2 else ((), {})
+
+
 @case("gather", LOOKUPS)
 def gather(name, draw, flavour, count, rows, width):
-    table, indices = draw(rows, width), draw.indices(flavour, rows, count)
-    expected, valid = np.zeros((count, width), draw.dtype), inside(indices, rows)
-    expected[valid] = table[indices[valid]]
-    return Case(table, indices, draw.out(expected))
+    tables, options = along_axis(flavour)
+    table, indices = draw(*tables, rows, width), draw.indices(flavour, rows, count)
+    expected, valid = np.zeros((*tables, count, width), draw.dtype), inside(indices, rows)
+    expected[..., valid, :] = table[..., indices[valid], :]
+    return Case(table, indices, draw.out(expected), **options)
 
 
 @case("scatter scatter_add", LOOKUPS)
 def scatter(name, draw, flavour, count, rows, width):
-    values, indices, before = draw(count, width), draw.indices(flavour, rows, count), draw(rows, width)
-    expected, valid = exact(before).copy(), inside(indices, rows)
+    tables, options = along_axis(flavour)
+    values, indices = draw(*tables, count, width), draw.indices(flavour, rows, count)
+    before, valid = draw(*tables, rows, width), inside(indices, rows)
+    expected, named = exact(before).copy(), np.s_[..., indices[valid], :]
     if name == "scatter":
-        expected[indices[valid]] = values[valid]
+        expected[named] = values[..., valid, :]
     else:
-        np.add.at(expected, indices[valid], values[valid])
-    return Case(values, indices, draw.out(expected, before), ulps=None if name == "scatter" else 32)
+        np.add.at(expected, named, exact(values)[..., valid, :])
+    return Case(
+        values, indices, draw.out(expected, before), ulps=None if name == "scatter" else 32, **options
+    )
 
 
 @case("histogram", [(5000, 37), (0, 5), (5, 0), (1, 1), (7, 3), (1025, 257), (3000, 9000), (200_003, 100)])
@@ -491,22 +502,57 @@ def top_k(name, draw, flavour, length, k, rows):
     largest = flavour % 2 == 0
     keys, order = keys_and_order(draw, largest, rows, length)
     indices = pick([Out(np.int32, order[:, :k]), Out(np.int64, order[:, :k]), None], flavour)
-    return Case(keys, draw.out(np.take_along_axis(keys, order[:, :k], 1)), indices, largest=largest)
+    options = {"largest": largest}
+    if flavour % 4 > 1:
+        payload = draw.bits(pick([np.int64, np.uint8, np.float32], flavour), rows, length)
+        options |= {
+            "payload": payload,
+            "payload_out": Out(payload.dtype, np.take_along_axis(payload, order[:, :k], 1)),
+        }
+    return Case(keys, draw.out(np.take_along_axis(keys, order[:, :k], 1)), indices, **options)
+
+
+def nucleus_weights(logits, temperature, top_p):
+    weights = scipy.special.softmax(exact(logits) / temperature)
+    order = np.argsort(-weights, stable=True)
+    weights[order[np.searchsorted(weights[order].cumsum(), top_p) + 1 :]] = 0
+    return weights / weights.sum()
+
+
+@case("sample", [(3000, 9), (5, 0), (1, 1), (7, 40), (257, 20), (33, 20), (49_152, 3)])
+def sample(name, draw, flavour, length, rows):
+    logits, out = (
+        (np.round(exact(draw(rows, length)) * 8) / 4).astype(draw.dtype),
+        pick(INDEX_DTYPES, flavour),
+    )
+    logits[:, 1::5] = -np.inf
+    temperature, top_p = pick([(0.8, 0.9), (0, 1), (1, 1), (3, 0.3), (1, 0)], flavour)
+    if not temperature:
+        return Case(logits, None, Out(out, exact(logits).argmax(1)), temperature=0)
+    weights = np.reshape([nucleus_weights(row, temperature, top_p) for row in logits], logits.shape)
+    # Each draw falls in the middle of its token's share, so that rounding cannot move it to a neighbour.
+    tokens = np.array([draw.rng.choice(length, p=row) for row in weights], int)
+    uniform = (weights.cumsum(1) - weights / 2)[np.arange(rows), tokens].astype(np.float32)
+    return Case(logits, uniform, Out(out, tokens), temperature=temperature, top_p=top_p)
 
 
 @case("philox threefry squares", SIZES)
 def random(name, draw, flavour, size):
     key, counter = 0x548C9DECBCE65297, pick([5, 2**32 - 3, 2**64 - 3], flavour)
+    options = {"rounds": 3 if name == "squares" else 13} if flavour % 4 == 1 else {}
+    words = partial(GENERATORS[name], key, counter, **options)
+    if flavour % 4 == 3:
+        key, counter = np.array([key], np.uint64), np.array(counter, np.uint64)
     if draw.dtype == np.float64:
-        expected = (GENERATORS[name](key, counter, 2 * size).view(np.uint64) >> 11) * 2.0**-53
+        expected = (words(2 * size).view(np.uint64) >> 11) * 2.0**-53
     elif draw.dtype.itemsize == 8:
-        expected = GENERATORS[name](key, counter, 2 * size).view(draw.dtype)
+        expected = words(2 * size).view(draw.dtype)
     else:
-        expected = GENERATORS[name](key, counter, size)
+        expected = words(size)
         if draw.floating:
             digits = ml_dtypes.finfo(draw.dtype).nmant + 1
             expected = (expected >> (32 - digits)) * 2.0**-digits
-    return Case(draw.out(expected), key, counter=counter)
+    return Case(draw.out(expected), key, counter=counter, **options)
 
 
 SPARSE = [(300, 5000), (0, 0), (5, 0), (1, 1), (7, 9), (33, 33), (257, 600), (3, 1025), (5003, 60_001)]
@@ -575,7 +621,7 @@ def spmm(name, draw, flavour, rows, entries, n):
 
 
 @case(
-    "cholesky solve inverse",
+    "cholesky cholesky_solve solve inverse",
     [(7, 21), (3, 5), (0, 2), (3, 0), (1, 1), (4, 17), (5, 3), (9, 2), (17, 3), (32, 100)],
 )
 def factorisation(name, draw, flavour, n, batch):
@@ -585,6 +631,15 @@ def factorisation(name, draw, flavour, n, batch):
         a = (noise @ noise.mT + n * np.eye(n)).astype(draw.dtype)
         expected = np.linalg.cholesky(exact(a))
         return Case(np.where(np.tri(n, dtype=bool), a, np.nan), draw.out(expected), info=info, ulps=16)
+    if name == "cholesky_solve":
+        factor, b = (
+            (np.tril(noise) + 3 * n * np.eye(n)).astype(draw.dtype),
+            draw(batch, n, pick([3, 1, 37], flavour)),
+        )
+        expected = np.linalg.solve(exact(factor) @ exact(factor).mT, exact(b))
+        vectors = np.s_[..., 0] if b.shape[-1] == 1 else ...
+        factor[:, ~np.tri(n, dtype=bool)] = np.nan
+        return Case(factor, b[vectors], draw.out(expected[vectors]), ulps=1)
     a = (noise + 3 * n * np.eye(n)[draw.rng.permutation(n)]).astype(draw.dtype)  # it needs pivoting
     a[:, :1, :1] *= np.abs(a[:, :1, :1]) > np.abs(a[:, :1]).max(2, keepdims=True, initial=0) / 2
     if name == "inverse":
@@ -609,18 +664,25 @@ WINDOWS += [(65, 7, 3, 3, 3), (300, 500, 9, 9, 1), (20, 200, 67, 67, 1)]
 
 @case("stencil", [*WINDOWS, (1, 1025, 1, 5, 2), (9, 9, 2, 4, 1)])
 def stencil(name, draw, flavour, height, width, rows, columns, batch):
-    x, weights, border = draw(batch, height, width), draw(rows, columns), pick(BORDERS, flavour)
+    x, weights, border = draw(batch, height, width), draw(rows, columns), pick([*BORDERS, "valid"], flavour)
     if not draw.floating:  # SciPy adds in float64
         x, weights = (each >> (8 * each.itemsize - bits) for each, bits in ((x, 10), (weights, 7)))
-    expected = scipy.ndimage.correlate(x.astype(float), weights[None].astype(float), mode=border)
+    expected = scipy.ndimage.correlate(
+        x.astype(float), weights[None].astype(float), mode=border.replace("valid", "wrap")
+    )
+    if border == "valid":
+        expected = expected[:, rows // 2 :, columns // 2 :][
+            :, : max(height - rows + 1, 0), : max(width - columns + 1, 0)
+        ]
     return Case(x, weights[0] if height == rows == 1 else weights, draw.out(expected), border=border, ulps=32)
 
 
 @case("blur", WINDOWS)
 def blur(name, draw, flavour, height, width, rows, columns, batch):
     image, border = draw(batch, height, width, 4), pick(BORDERS, flavour)
-    means = scipy.ndimage.uniform_filter(image.astype(float), (1, rows, rows, 1), mode=border)
-    return Case(image, draw.out(np.rint(means)), radius=rows // 2, border=border)
+    axis = pick([None, None, 1, None, -2], flavour)
+    means = scipy.ndimage.uniform_filter(image.astype(float), rows, mode=border, axes=axis or (1, 2))
+    return Case(image, draw.out(np.rint(means)), radius=rows // 2, axis=axis, border=border)
 
 
 @case("resize", [(40, 72, 2), (0, 4, 1), (1, 1, 1), (7, 5, 1), (1, 257, 1), (300, 500, 1)])

@@ -23,9 +23,8 @@ struct Range {
 };
 
 // Without RANGED a value is its own bin. With PRIVATE a block counts in shared memory first.
-template <class T, bool RANGED, bool PRIVATE>
-__global__ void __launch_bounds__(THREADS) histogram(const T* __restrict__ values, unsigned* __restrict__ out,
-                                                     int size, int bins, int block_size, Range range) {
+template <bool RANGED, bool PRIVATE, class T>
+INLINE void count(const T* values, unsigned* out, int size, int bins, int block_size, const Range& range) {
     unsigned* counts = PRIVATE ? dynamic_shared<unsigned>() : out;
     if constexpr (PRIVATE) {
         for (int bin = threadIdx.x; bin < bins; bin += THREADS) counts[bin] = 0;
@@ -46,4 +45,27 @@ __global__ void __launch_bounds__(THREADS) histogram(const T* __restrict__ value
         for (int bin = threadIdx.x; bin < bins; bin += THREADS)
             if (counts[bin]) atomicAdd(out + bin, counts[bin]);
     }
+}
+
+template <class T, bool RANGED, bool PRIVATE>
+__global__ void __launch_bounds__(THREADS) histogram(const T* __restrict__ values, unsigned* __restrict__ out,
+                                                     int size, int bins, int block_size, Range range) {
+    count<RANGED, PRIVATE>(values, out, size, bins, block_size, range);
+}
+
+// With limits that are known only at run time. One in memory, where there is one, stands for the argument.
+// `rounding` and `least_normal` are those of `_equal_bins` in histogram.py, which this follows.
+template <class T, class Limit, bool PRIVATE>
+__global__ void __launch_bounds__(THREADS)
+    histogram_general(const T* __restrict__ values, unsigned* __restrict__ out, int size, int bins,
+                      int block_size, Limit given_low, Limit given_high, const T* stored_low,
+                      const T* stored_high, double rounding, double least_normal) {
+    double low = stored_low ? double(Wide<T>(*stored_low)) : double(given_low);
+    double high = stored_high ? double(Wide<T>(*stored_high)) : double(given_high);
+    if (low == high) low -= 0.5, high += 0.5;  // as numpy widens it
+    if (!(low < high && isfinite(high - low))) return;
+    const double bins_a_unit = bins / (high - low), largest = fmax(fmax(fabs(low), fabs(high)), least_normal);
+    const Range range = {low, high, (high - low) / bins, bins_a_unit,
+                         rounding * (largest * bins_a_unit + bins)};
+    count<true, PRIVATE>(values, out, size, bins, block_size, range);
 }

@@ -24,12 +24,13 @@ struct Window {
 
 // The outputs of a block: `tile_height` rows of ACROSS * blockDim.x.
 struct Tile {
-    int start, top, left, height, width, pitch;
+    int plane, start, top, left, height, width, pitch;
 
     INLINE Tile(const Window& window) {
         const unsigned across = blocks_of(window.width, ACROSS * blockDim.x);
         const unsigned down = blocks_of(window.height, window.tile_height);
-        start = blockIdx.x / across / down * window.height * window.width;
+        plane = blockIdx.x / across / down;
+        start = plane * window.height * window.width;
         top = blockIdx.x / across % down * window.tile_height;
         left = blockIdx.x % across * ACROSS * blockDim.x;
         height = min(window.tile_height, window.height - top);
@@ -38,22 +39,26 @@ struct Tile {
     }
 
     // Copies the inputs that the tile's windows cover. Loads start on a multiple of 32, to stay aligned.
-    template <class T, class Cell> INLINE void load(const T* image, Cell* cells, const Window& window) const {
-        const int margin = window.columns / 2;
+    // With VALID every window lies within the image, which is so much larger than the output.
+    template <bool VALID = false, class T, class Cell>
+    INLINE void load(const T* image, Cell* cells, const Window& window) const {
+        const int margin = VALID ? 0 : window.columns / 2, above = VALID ? 0 : window.rows / 2;
+        const int image_height = window.height + VALID * (window.rows - 1);
+        const int image_width = window.width + VALID * (window.columns - 1);
+        image += plane * image_height * image_width;
         for (int row = threadIdx.y; row < height + window.rows - 1; row += blockDim.y) {
-            const int y = inside(top + row - window.rows / 2, window.height, window.border);
+            const int y = inside(top + row - above, image_height, window.border);
             for (int column = int(threadIdx.x) - (-margin & (WARP - 1)); column < pitch;
                  column += blockDim.x) {
                 if (column < 0) continue;
-                const int x = inside(left + column - margin, window.width, window.border);
-                cells[row * pitch + column] =
-                    x < 0 || y < 0 ? Cell(0) : Cell(image[start + y * window.width + x]);
+                const int x = inside(left + column - margin, image_width, window.border);
+                cells[row * pitch + column] = x < 0 || y < 0 ? Cell(0) : Cell(image[y * image_width + x]);
             }
         }
     }
 };
 
-template <class T>
+template <class T, bool VALID = false>
 __global__ void __launch_bounds__(THREADS)
     stencil(const T* __restrict__ x, const T* __restrict__ weights, T* __restrict__ out, Window window) {
     const Tile tile(window);
@@ -61,7 +66,7 @@ __global__ void __launch_bounds__(THREADS)
     Wide<T>* cells = factors + window.rows * window.columns;
     for (int at = threadIdx.y * blockDim.x + threadIdx.x; at < window.rows * window.columns; at += THREADS)
         factors[at] = weights[at];
-    tile.load(x, cells, window);
+    tile.load<VALID>(x, cells, window);
     __syncthreads();
 
     for (int row = threadIdx.y; row < tile.height; row += blockDim.y) {

@@ -71,7 +71,7 @@ def _windowed(
     return Operation(name, "height width rows columns [batch]", *map(entry, names))
 
 
-_STENCIL = _windowed("stencil", NUMBERS, lambda t: [_WEIGH(wrapping(t))], *_TILES)
+_STENCIL = _windowed("stencil", NUMBERS, lambda t: [_WEIGH(wrapping(t)), _WEIGH(wrapping(t), True)], *_TILES)
 _BLUR = _windowed("blur", (U8,), lambda _: [_BOX_BLUR], "short")
 _RESIZE = Operation(
     "resize",
@@ -85,25 +85,46 @@ def stencil(
 ) -> Schedule:
     """out = scipy.ndimage.correlate(x, weights, mode=border), over the last one or two axes.
 
-    `border` is "nearest", "constant" (zeros), "wrap" or "reflect".
+    `border` is "nearest", "constant" (zeros), "wrap" or "reflect". With "valid", `out` has only the positions
+    at which the whole window fits.
     """
     call = Call("stencil", {"x": x, "weights": weights}, {"out": out})
     image, window = (
         ("*batch width", "columns") if len(weights.shape) == 1 else ("*batch height width", "rows columns")
     )
-    sizes = {"height": 1, "rows": 1} | call.match(x=image, weights=window, out=image)
+    sizes = {"height": 1, "rows": 1} | call.match(x=image, weights=window)
     if not weights.size:
         call.refuse(f"weights has shape {weights.shape}, which is an empty window")
-    return _over_windows(_STENCIL, call, sizes, border, using)
+    if call.among("border", border, (*_BORDERS, "valid")) < len(_BORDERS):
+        call.match(x=image, out=image)
+        return _over_windows(_STENCIL, call, sizes, border, using)
+    for extent, taps in (("height", "rows"), ("width", "columns")):
+        sizes[extent] = max(sizes[extent] - sizes[taps] + 1, 0)
+    call.shaped("out", (*x.shape[: -weights.ndim], *(sizes["height"], sizes["width"])[-weights.ndim :]))
+    return _over_windows(_STENCIL, call, sizes, "constant", using, valid=True)
 
 
 def blur(
-    image: View, out: View, *, radius: int = 1, border: str = "nearest", using: str | None = None
+    image: View,
+    out: View,
+    *,
+    radius: int = 1,
+    axis: int | None = None,
+    border: str = "nearest",
+    using: str | None = None,
 ) -> Schedule:
-    """The mean of the (2 * radius + 1) ** 2 pixels around each, rounded to nearest."""
+    """The mean of the (2 * radius + 1) ** 2 pixels around each, rounded to nearest.
+
+    With an `axis`, which must be the height's or the width's, it is the mean of 2 * radius + 1 pixels along
+    that.
+    """
     call = Call("blur", {"image": image}, {"out": out})
     sizes = _pixels(call, out="*batch height width channels")
-    sizes["rows"] = sizes["columns"] = 2 * call.integer("radius", radius, 0, MAX_ELEMENTS) + 1
+    taps = 2 * call.integer("radius", radius, 0, MAX_ELEMENTS) + 1
+    from_end = None if axis is None else call.axis(axis, image.ndim) - image.ndim
+    if from_end not in (None, -3, -2):
+        call.refuse(f"axis is {axis}; in an image of shape {image.shape} it must be the height or the width")
+    sizes["rows"], sizes["columns"] = 1 if from_end == -2 else taps, 1 if from_end == -3 else taps
     return _over_windows(_BLUR, call, sizes, border, using)
 
 
@@ -133,7 +154,12 @@ def _pixels(call: Call, out: str) -> dict[str, int]:
 
 
 def _over_windows(
-    operation: Operation, call: Call, sizes: dict[str, int], border: str, using: str | None
+    operation: Operation,
+    call: Call,
+    sizes: dict[str, int],
+    border: str,
+    using: str | None,
+    valid: bool = False,
 ) -> Schedule:
     shape = tuple(sizes[axis] for axis in ("height", "width", "rows", "columns", "batch"))
     dtype = call.dtype()
@@ -142,7 +168,7 @@ def _over_windows(
     window = record(_WINDOW, *shape[:4], height, call.among("border", border, _BORDERS))
     if not call.views["out"].size:
         return call.nothing()
-    (kernel,) = operation.entries[entry].variants(dtype)
+    kernel = _BOX_BLUR if operation is _BLUR else _WEIGH(wrapping(dtype), *[True] * valid)
     grid, shared = _tiles(request, entry), _shared_bytes(request, entry)
     return kernel.launch(
         *call.views.values(), window, grid=grid, block=(along, THREADS // along), shared=shared

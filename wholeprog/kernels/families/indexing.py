@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule
@@ -40,9 +41,17 @@ BINS_BYTES = 32 * KIB
 _VALUES_A_BIN = 16  # what a block must add for its private bins to pay
 
 
-def adding_variants(template: Template, dtype: DType) -> list[Variant]:
-    narrowing = [*FILL.variants(F32), _ADD_NARROWING(dtype)] if dtype in HALVES else []
-    return [*template.each(wrapping(dtype), INDEX_TYPES), *narrowing]
+def _along_any_axis(template: Template, *choices: object) -> list[Variant]:
+    return [*template.each(*choices, INDEX_TYPES), *template.each(*choices, INDEX_TYPES, I32)]
+
+
+def narrowing_variants(dtype: DType) -> list[Variant]:
+    """What `accumulated` may launch."""
+    return [*FILL.variants(F32), _ADD_NARROWING(dtype)] if dtype in HALVES else []
+
+
+def _adding_variants(template: Template, dtype: DType) -> list[Variant]:
+    return [*_along_any_axis(template, wrapping(dtype)), *narrowing_variants(dtype)]
 
 
 def _too_many_bins(request: Request) -> str | None:
@@ -54,7 +63,7 @@ _AXES = "count rows [width]"
 _GATHER_ROWS = Operation(
     "gather",
     _AXES,
-    Entry("packed", ANYTHING, "up to 16 bytes a thread", lambda t: _GATHER.each(words(t), INDEX_TYPES)),
+    Entry("packed", ANYTHING, "up to 16 bytes a thread", lambda t: _along_any_axis(_GATHER, words(t))),
 )
 _SCATTER_ROWS = Operation(
     "scatter",
@@ -64,7 +73,7 @@ _SCATTER_ROWS = Operation(
         ANYTHING,
         "up to 16 bytes a thread, after a pass that finds each row's last writer",
         lambda t: [
-            *_SCATTER.each(words(t), INDEX_TYPES),
+            *_along_any_axis(_SCATTER, words(t)),
             *_CLAIM_ROWS.each(INDEX_TYPES),
             *FILL.variants(I32),
         ],
@@ -77,66 +86,99 @@ _SCATTER_ADD_ROWS = Operation(
         "shared_bins",
         NUMBERS,
         "each block adds into its own copy of the output first",
-        lambda t: adding_variants(_SCATTER_ADD_BINS, t),
+        lambda t: _adding_variants(_SCATTER_ADD_BINS, t),
         limit=_too_many_bins,
         suits=lambda request: request["count"] >= max(4 * _VALUES_A_BIN * request["rows"], 4 * THREADS),
     ),
     Entry(
-        "atomic", NUMBERS, "one global atomic for each element", lambda t: adding_variants(_SCATTER_ADD, t)
+        "atomic", NUMBERS, "one global atomic for each element", lambda t: _adding_variants(_SCATTER_ADD, t)
     ),
 )
 
 
-def gather(table: View, indices: View, out: View, *, using: str | None = None) -> Schedule:
-    """out = table[indices], along the first axis."""
+@dataclass(frozen=True)
+class _Lookup:
+    """The entry of a call, and the rows and width of each table that it indexes.
+
+    Attributes:
+        count: the kernels' last argument, which they have only where there are several tables.
+    """
+
+    entry: str
+    rows: int
+    width: int
+    count: tuple[int, ...]
+
+    def kernel(self, template: Template, element: object, indices: View) -> Variant:
+        return template(element, index_type(indices), *[I32] * len(self.count))
+
+
+def gather(table: View, indices: View, out: View, *, axis: int = 0, using: str | None = None) -> Schedule:
+    """out = numpy.take(table, indices, axis)."""
     call = Call("gather", {"table": table, "indices": indices}, {"out": out})
-    _, rows, width = _planned(_GATHER_ROWS, call, "table", "out", using)
+    lookup = _planned(_GATHER_ROWS, call, "table", "out", axis, using)
     if not out.size:
         return call.nothing()
-    word = word_bytes([table, out], width * out.dtype.itemsize)
+    row_bytes = lookup.width * out.dtype.itemsize
+    word = word_bytes([table, out], row_bytes)
     size = out.nbytes // word
-    kernel = _GATHER(WORDS[word], index_type(indices))
-    return kernel.launch(raw(table), indices, raw(out), size, rows, size // indices.size, grid=blocks(size))
+    return lookup.kernel(_GATHER, WORDS[word], indices).launch(
+        raw(table), indices, raw(out), size, lookup.rows, row_bytes // word, *lookup.count, grid=blocks(size)
+    )
 
 
 def scatter(
-    values: View, indices: View, out: View, *, unique: bool = False, using: str | None = None
+    values: View, indices: View, out: View, *, axis: int = 0, unique: bool = False, using: str | None = None
 ) -> Schedule:
-    """out[indices] = values, along the first axis. Other rows keep their contents.
+    """out[indices] = values, along an axis. Other rows keep their contents.
 
     Where an index repeats, the last one wins. `unique` promises that none does, which saves two launches.
     """
     call = Call("scatter", {"values": values, "indices": indices}, {"out": out})
     call.flags(unique=unique)
-    _, rows, width = _planned(_SCATTER_ROWS, call, "out", "values", using)
-    if not values.size or not rows:
+    lookup = _planned(_SCATTER_ROWS, call, "out", "values", axis, using)
+    if not values.size or not out.size:
         return call.nothing()
-    word = word_bytes([values, out], width * out.dtype.itemsize)
-    size, count, index = values.nbytes // word, indices.size, index_type(indices)
+    rows, row_bytes = lookup.rows, lookup.width * out.dtype.itemsize
+    word = word_bytes([values, out], row_bytes)
+    size, count = values.nbytes // word, indices.size
     owners = None if unique or count == 1 else temporary(I32, rows, "scatter_owners")
-    moves = _SCATTER(WORDS[word], index).launch(
-        raw(values), indices, owners, raw(out), size, rows, size // count, grid=blocks(size)
+    moves = lookup.kernel(_SCATTER, WORDS[word], indices).launch(
+        raw(values),
+        indices,
+        owners,
+        raw(out),
+        size,
+        rows,
+        row_bytes // word,
+        *lookup.count,
+        grid=blocks(size),
     )
     if owners is None:
         return moves
-    return fill(owners) + _CLAIM_ROWS(index).launch(indices, owners, count, rows, grid=blocks(count)) + moves
+    claims = _CLAIM_ROWS(index_type(indices)).launch(indices, owners, count, rows, grid=blocks(count))
+    return fill(owners) + claims + moves
 
 
-def scatter_add(values: View, indices: View, out: View, *, using: str | None = None) -> Schedule:
-    """numpy.add.at(out, indices, values): it adds to what `out` holds, in no fixed order."""
+def scatter_add(
+    values: View, indices: View, out: View, *, axis: int = 0, using: str | None = None
+) -> Schedule:
+    """numpy.add.at(out, indices, values), along an axis: it adds to what `out` holds, in no fixed order."""
     call = Call("scatter_add", {"values": values, "indices": indices}, {"out": out})
-    entry, rows, width = _planned(_SCATTER_ADD_ROWS, call, "out", "values", using)
-    if not values.size or not rows:
+    lookup = _planned(_SCATTER_ADD_ROWS, call, "out", "values", axis, using)
+    if not values.size or not out.size:
         return call.nothing()
-    types, size = (wrapping(out.dtype), index_type(indices)), values.size
+    computed, size = wrapping(out.dtype), values.size
 
     def add_into(sums: View) -> Schedule:
-        arguments = values, indices, sums, size, rows, width
-        if entry == "atomic":
-            return _SCATTER_ADD(*types).launch(*arguments, grid=blocks(size))
+        arguments = values, indices, sums, size, lookup.rows, lookup.width
+        if lookup.entry == "atomic":
+            return lookup.kernel(_SCATTER_ADD, computed, indices).launch(
+                *arguments, *lookup.count, grid=blocks(size)
+            )
         share = block_share(size, out.size)
-        return _SCATTER_ADD_BINS(*types).launch(
-            *arguments, share, grid=blocks(size, share), shared=sums.nbytes
+        return lookup.kernel(_SCATTER_ADD_BINS, computed, indices).launch(
+            *arguments, share, *lookup.count, grid=blocks(size, share), shared=sums.nbytes
         )
 
     return accumulated(out, add_into)
@@ -160,15 +202,18 @@ def block_share(size: int, bins: int) -> int:
 
 
 def _planned(
-    operation: Operation, call: Call, indexed: str, listed: str, using: str | None
-) -> tuple[str, int, int]:
-    """The entry, and the rows and width of the operand that is indexed."""
+    operation: Operation, call: Call, indexed: str, listed: str, axis: int, using: str | None
+) -> _Lookup:
     call.dtype_among(INDICES, "indices")
     call.match(**{indexed: "rows *row"})
-    (rows, *row), indices = call.views[indexed].shape, call.views["indices"]
-    call.shaped(listed, (*indices.shape, *row))
-    width = math.prod(row)
-    return operation.choose(call.dtype(indexed, listed), (indices.size, rows, width), using), rows, width
+    shape, indices = call.shapes[indexed], call.views["indices"]
+    axis = call.axis(axis, len(shape))
+    call.shaped(listed, (*shape[:axis], *indices.shape, *shape[axis + 1 :]))
+    tables, rows, width = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    entry = operation.choose(
+        call.dtype(indexed, listed), (tables * indices.size, tables * rows, width), using
+    )
+    return _Lookup(entry, rows, width, (indices.size,) * (tables > 1))
 
 
 def index_type(indices: View) -> DType:

@@ -88,3 +88,34 @@ __global__ void __launch_bounds__(THREADS)
         out[(matrix * n + row) * columns + own] = T(failure ? not_a_number<Real>() : rest);
     }
 }
+
+// Solves L @ L.T @ out = b by substitution, down and then up. A lane takes one of the `columns` of b, and a
+// group up to GROUP of them.
+template <class T, int GROUP>
+__global__ void __launch_bounds__(THREADS)
+    cholesky_solve(const T* __restrict__ factor, const T* __restrict__ b, T* __restrict__ out, int batch,
+                   int n, int columns) {
+    using Real = Wide<T>;
+    __shared__ Real systems[THREADS / GROUP][GROUP][2 * GROUP + 1];
+    auto& rows = systems[threadIdx.x / GROUP];
+    const unsigned group = blockIdx.x * (THREADS / GROUP) + threadIdx.x / GROUP;
+    const unsigned groups_a_matrix = blocks_of(columns, GROUP);
+    const int lane = threadIdx.x % GROUP, matrix = min(int(group / groups_a_matrix), batch - 1);
+    const int own = group % groups_a_matrix * GROUP + lane, beside = GROUP + lane;
+    for (int row = 0; row < n; row++)
+        if (lane <= row) rows[row][lane] = factor[(matrix * n + row) * n + lane];
+    __syncwarp();
+
+    if (group / groups_a_matrix >= batch || own >= columns) return;
+    for (int row = 0; row < n; row++) {
+        Real rest = b[(matrix * n + row) * columns + own];
+        for (int earlier = 0; earlier < row; earlier++) rest -= rows[row][earlier] * rows[earlier][beside];
+        rows[row][beside] = rest / rows[row][row];
+    }
+    for (int row = n - 1; row >= 0; row--) {
+        Real rest = rows[row][beside];
+        for (int later = row + 1; later < n; later++) rest -= rows[later][row] * rows[later][beside];
+        rows[row][beside] = rest /= rows[row][row];
+        out[(matrix * n + row) * columns + own] = T(rest);
+    }
+}

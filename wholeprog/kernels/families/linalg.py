@@ -14,6 +14,7 @@ from wholeprog.kernels.variants import Template, blocks
 
 _FACTOR = Template("linalg.cu", "cholesky")
 _ELIMINATE = Template("linalg.cu", "solve")
+_SUBSTITUTE = Template("linalg.cu", "cholesky_solve")
 
 _GROUPS = {f"lanes_{lanes}": lanes for lanes in (4, 8, 16, 32)}
 _THREADS = 64
@@ -28,6 +29,7 @@ def _operation(name: str, template: Template) -> Operation:
 
 
 _CHOLESKY = _operation("cholesky", _FACTOR)
+_CHOLESKY_SOLVE = _operation("cholesky_solve", _SUBSTITUTE)
 _SOLVE = _operation("solve", _ELIMINATE)
 _INVERSE = _operation("inverse", _ELIMINATE)
 
@@ -46,10 +48,17 @@ def cholesky(a: View, out: View, *, info: View | None = None, using: str | None 
 def solve(a: View, b: View, out: View, *, info: View | None = None, using: str | None = None) -> Schedule:
     """Solve a @ out = b, with partial pivoting. `b` is vectors (..., n) or matrices (..., n, k)."""
     call = Call("solve", {"a": a, "b": b}, {"out": out, "info": info}, optional=["info"])
-    vectors = len(b.shape) < len(a.shape)
-    pattern = "*batch n" if vectors else "*batch n k"
-    planned = _planned(_SOLVE, call, using, b=pattern, out=pattern)
-    return _eliminate(call, *planned, 1 if vectors else b.shape[-1])
+    return _eliminate(call, *_planned_system(_SOLVE, call, using))
+
+
+def cholesky_solve(factor: View, b: View, out: View, *, using: str | None = None) -> Schedule:
+    """Solve a @ out = b, given the lower factor of `a` from `cholesky`. `b` is as in `solve`."""
+    call = Call("cholesky_solve", {"factor": factor, "b": b}, {"out": out})
+    batch, n, lanes, columns = _planned_system(_CHOLESKY_SOLVE, call, using)
+    if not out.size:
+        return call.nothing()
+    grid = blocks(batch * blocks(columns, lanes) * lanes, _THREADS)
+    return _SUBSTITUTE(out.dtype, lanes).launch(factor, b, out, batch, n, columns, grid=grid, block=_THREADS)
 
 
 def inverse(a: View, out: View, *, info: View | None = None, using: str | None = None) -> Schedule:
@@ -61,11 +70,20 @@ def inverse(a: View, out: View, *, info: View | None = None, using: str | None =
 
 def _planned(operation: Operation, call: Call, using: str | None, **patterns: str) -> tuple[int, int, int]:
     """The batch, the order of the matrices, and the lanes that take one."""
-    sizes = call.match(a="*batch n n", **patterns)
-    call.shaped("info", call.views["a"].shape[:-2], squeeze=True)
+    matrices = next(iter(call.views))
+    sizes = call.match(**{matrices: "*batch n n"}, **patterns)
+    call.shaped("info", call.shapes[matrices][:-2], squeeze=True)
     call.dtype_among(INTEGERS, "info")
-    entry = operation.choose(call.dtype("a", "b", "out"), (sizes["n"], sizes["batch"]), using)
+    entry = operation.choose(call.dtype(matrices, "b", "out"), (sizes["n"], sizes["batch"]), using)
     return sizes["batch"], sizes["n"], _GROUPS[entry]
+
+
+def _planned_system(operation: Operation, call: Call, using: str | None) -> tuple[int, int, int, int]:
+    """As `_planned`, and then the right-hand sides of each matrix."""
+    matrices, b, *_ = call.shapes.values()
+    vectors = len(b) < len(matrices)
+    pattern = "*batch n" if vectors else "*batch n k"
+    return *_planned(operation, call, using, b=pattern, out=pattern), 1 if vectors else b[-1]
 
 
 def _eliminate(call: Call, batch: int, n: int, lanes: int, columns: int) -> Schedule:

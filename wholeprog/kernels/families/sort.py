@@ -8,9 +8,9 @@ import numpy as np
 
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule, sequence
-from wholeprog.kernels.dtypes import ANYTHING, FLOATS, INDICES, U32, WORDS, DType
+from wholeprog.kernels.dtypes import ANYTHING, FLOATS, INDICES, NUMBERS, U32, WORDS, DType
 from wholeprog.kernels.families.scan import PREFIX_SUM, prefix_sum
-from wholeprog.kernels.operands import Call, record, temporary
+from wholeprog.kernels.operands import Call, raw, record, temporary
 from wholeprog.kernels.selection import OPERATIONS, Entry, Operation, at_most
 from wholeprog.kernels.variants import Template, Variant, blocks
 
@@ -21,7 +21,6 @@ _BY_DIGIT = Template("sort_tiles.cu", "sort_by_digit")
 _TOP_K = Template("top_k.cu", "top_k")
 
 _ORDER = np.dtype([(name, "u8") for name in ("sign", "infinity", "reverse")])
-_KEYS = (*FLOATS, *INDICES)
 _DIGIT_BITS = 8
 _TILE = 2048
 _SHORT = 128
@@ -51,7 +50,7 @@ def _register(name: str) -> None:
         "length [rows]",
         Entry(
             "rank",
-            _KEYS,
+            NUMBERS,
             "each key counts those before it",
             lambda t: _BY_RANK.each(_word(t), _VALUE_WORDS[name]),
             limit=at_most("length", _TILE),
@@ -59,14 +58,14 @@ def _register(name: str) -> None:
         ),
         Entry(
             "block",
-            _KEYS,
+            NUMBERS,
             "a block for each row, on CUB's block radix sort",
             lambda t: _IN_BLOCK.each(_word(t), _VALUE_WORDS[name]),
             limit=at_most("length", _TILE),
         ),
         Entry(
             "radix",
-            _KEYS,
+            NUMBERS,
             "device-wide, a byte a pass: count, scan, then place by CUB's ranking",
             radix_variants,
         ),
@@ -81,9 +80,9 @@ _SELECT = Operation(
     "length k [rows]",
     Entry(
         "block",
-        _KEYS,
+        NUMBERS,
         "a block for each row, by radix selection",
-        lambda t: _TOP_K.each(_word(t), _INDEX_WORDS),
+        lambda t: [*_TOP_K.each(_word(t), _INDEX_WORDS), *_TOP_K.general.each(_word(t), _INDEX_WORDS)],
         limit=at_most("k", _MAX_K),
     ),
 )
@@ -123,23 +122,41 @@ def sort_pairs(
 
 
 def top_k(
-    x: View, values: View, indices: View | None = None, *, largest: bool = True, using: str | None = None
+    x: View,
+    values: View,
+    indices: View | None = None,
+    *,
+    largest: bool = True,
+    payload: View | None = None,
+    payload_out: View | None = None,
+    using: str | None = None,
 ) -> Schedule:
     """The first k of each row in descending order, or ascending without `largest`. Ties go to the earlier.
 
-    k is the last axis of `values`.
+    k is the last axis of `values`. `payload` has the shape of `x` and any dtype, and `payload_out` gets the
+    items that stand at the chosen positions.
     """
-    call = Call("top_k", {"x": x}, {"values": values, "indices": indices}, optional=["indices"])
+    writes = {"values": values, "indices": indices, "payload_out": payload_out}
+    call = Call("top_k", {"x": x, "payload": payload}, writes, optional=["indices", "payload", "payload_out"])
     call.flags(largest=largest)
     call.dtype_among(INDICES, "indices")
-    rows, length, k = call.match(x="*rows length", values="*rows k", indices="*rows k").values()
+    if (payload is None) != (payload_out is None):
+        call.refuse("payload and payload_out go together")
+    patterns = dict.fromkeys(("x", "payload"), "*rows length") | dict.fromkeys(writes, "*rows k")
+    rows, length, k = call.match(**patterns).values()
     if k > length:
         call.refuse(f"values has shape {values.shape}, so k is {k}, but x {x.shape} has rows of {length}")
     _SELECT.choose(call.dtype("x", "values"), (length, k, rows), using)
+    template, moved = _TOP_K, []
+    if payload is not None and payload_out is not None:
+        template = _TOP_K.general
+        moved = [raw(payload), raw(payload_out), call.dtype("payload", "payload_out").itemsize]
     if not values.size:
         return call.nothing()
-    kernel = _TOP_K(_word(x.dtype), _word(U32 if indices is None else indices.dtype))
-    return kernel.launch(_bits(x), _bits(values), indices, length, k, _order(x.dtype, largest), grid=rows)
+    kernel = template(_word(x.dtype), _word(U32 if indices is None else indices.dtype))
+    return kernel.launch(
+        _bits(x), _bits(values), indices, length, k, _order(x.dtype, largest), *moved, grid=rows
+    )
 
 
 def sorted_by(

@@ -11,7 +11,7 @@ from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.kernels.dtypes import INDICES, NUMBERS, DType, widths, wrapping
 from wholeprog.kernels.families.elementwise import FILL, fill
-from wholeprog.kernels.families.indexing import INDEX_TYPES, accumulated, adding_variants, index_type
+from wholeprog.kernels.families.indexing import INDEX_TYPES, accumulated, index_type, narrowing_variants
 from wholeprog.kernels.operands import MAX_ELEMENTS, Call, width_for
 from wholeprog.kernels.selection import Entry, Operation
 from wholeprog.kernels.variants import Template, blocks
@@ -55,7 +55,7 @@ _SPMV_COO = Operation(
         "atomic",
         NUMBERS,
         "one atomic for each run of a row in a warp",
-        lambda t: [*FILL.variants(t), *adding_variants(_COO, t)],
+        lambda t: [*FILL.variants(t), *_COO.each(wrapping(t), INDEX_TYPES), *narrowing_variants(t)],
     ),
 )
 _BY_SLICES = Entry(

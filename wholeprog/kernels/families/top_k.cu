@@ -48,10 +48,10 @@ template <class Bits, class Candidate> INLINE Bits select(int length, int& wante
     return prefix | ~known;
 }
 
-template <class Bits, class Index>
-__global__ void __launch_bounds__(THREADS)
-    top_k(const Bits* __restrict__ keys, Bits* __restrict__ values, Index* __restrict__ indices, int length,
-          int k, Order order) {
+// Calls chosen(target, position) for each of the first k keys of this block's row.
+template <class Bits, class Index, class Chosen>
+INLINE void select_row(const Bits* keys, Bits* values, Index* indices, int length, int k, Order order,
+                       Chosen chosen) {
     __shared__ Bits ranks[MAX_K];
     __shared__ int positions[MAX_K], collected;
     keys += blockIdx.x * length;
@@ -83,5 +83,26 @@ __global__ void __launch_bounds__(THREADS)
             target += ranks[other] < rank || (ranks[other] == rank && positions[other] < position);
         values[target] = keys[position];
         if (indices) indices[target] = position;
+        chosen(target, position);
     }
+}
+
+template <class Bits, class Index>
+__global__ void __launch_bounds__(THREADS)
+    top_k(const Bits* __restrict__ keys, Bits* __restrict__ values, Index* __restrict__ indices, int length,
+          int k, Order order) {
+    select_row(keys, values, indices, length, k, order, [](int, int) {});
+}
+
+// An item of `item_bytes` moves with each key. There are few of them, so they move a byte at a time.
+template <class Bits, class Index>
+__global__ void __launch_bounds__(THREADS)
+    top_k_general(const Bits* __restrict__ keys, Bits* __restrict__ values, Index* __restrict__ indices,
+                  int length, int k, Order order, const unsigned char* __restrict__ payload,
+                  unsigned char* __restrict__ payload_out, size_t item_bytes) {
+    select_row(keys, values, indices, length, k, order, [&](int target, int position) {
+        for (int byte = 0; byte < item_bytes; byte++)
+            payload_out[target * item_bytes + byte] =
+                payload[(blockIdx.x * length + position) * item_bytes + byte];
+    });
 }
