@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
-from wholeprog.encoding.targets import Target
+from wholeprog.encoding.targets import MAX_BARRIERS, MAX_REGISTERS, MAX_STACK_BYTES, Target
+from wholeprog.errors import PlanError
 
 
 @dataclass(frozen=True)
@@ -89,19 +90,48 @@ class SourceLine:
     inlined_at: tuple[tuple[str, int], ...] = ()
 
 
-@dataclass(frozen=True, eq=False)
-class KernelImage:
-    """Machine code and its resources. Two images are the same kernel only if they are the same object.
+@dataclass(frozen=True)
+class Resources:
+    """What a kernel needs of the GPU, and what it asks of a launch.
 
     Attributes:
-        name: as the source spells it; `symbol` is the name in the cubin.
         registers: for each thread, the reserved ones included.
         barriers: the highest barrier id + 1.
         static_shared: the kernel's own bytes, without the reserved KiB. Dynamic shared memory starts there.
         stack: bytes for each thread.
         required_block: from `__block_size__` or `.reqntid`; `max_threads` is from `__launch_bounds__`.
-        branch_targets: for each BRX, its offset and those of its targets, in the order of its table.
         cluster: the shape of its clusters, from `__cluster_dims__` or `.reqnctapercluster`.
+    """
+
+    registers: int
+    barriers: int = 1
+    static_shared: int = 0
+    stack: int = 0
+    required_block: tuple[int, int, int] | None = None
+    max_threads: int | None = None
+    cluster: tuple[int, int, int] | None = None
+
+    def check(self, target: Target) -> None:
+        """Refuse what no launch on the target could supply."""
+        for count, limit, what in (
+            (self.registers, MAX_REGISTERS, "registers"),
+            (self.barriers, MAX_BARRIERS, "barriers"),
+            (self.static_shared, target.max_shared_bytes, "shared bytes"),
+            (self.stack, MAX_STACK_BYTES, "bytes of stack"),
+        ):
+            if count > limit:
+                raise PlanError(f"it needs {count:,} {what}; the limit is {limit:,}")
+
+
+@dataclass(frozen=True, eq=False)
+class KernelImage:
+    """Machine code and its resources. Two images are the same kernel only if they are the same object.
+
+    Its constructor spells out the fields of `resources`, which describes them.
+
+    Attributes:
+        name: as the source spells it; `symbol` is the name in the cubin.
+        branch_targets: for each BRX, its offset and those of its targets, in the order of its table.
     """
 
     name: str
@@ -119,6 +149,10 @@ class KernelImage:
     symbol: str = ""
     branch_targets: tuple[tuple[int, tuple[int, ...]], ...] = ()
     cluster: tuple[int, int, int] | None = None
+
+    @property
+    def resources(self) -> Resources:
+        return Resources(**{each.name: getattr(self, each.name) for each in fields(Resources)})
 
     @property
     def bank_extent(self) -> int:

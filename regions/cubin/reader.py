@@ -18,7 +18,7 @@ from wholeprog.regions.cubin.linking import Function, Linked, Linker
 from wholeprog.regions.cubin.mangling import signature_of, with_types
 from wholeprog.regions.cubin.routines import ROUTINE_REGISTERS
 from wholeprog.regions.cubin.stack import stack_bytes
-from wholeprog.regions.kernel import KernelImage, Parameter, Section, SourceLine
+from wholeprog.regions.kernel import KernelImage, Parameter, Resources, Section, SourceLine
 
 # By ELF ABI version: where e_flags has the SM number, and its flag for sm_90a and the like.
 _HEADER_FLAGS = {7: (0, 0x800), 8: (8, 0x8)}
@@ -143,26 +143,31 @@ class _Reader:
         signature = signature_of(symbol.name)
         linked = self.linker.link(self.elf.section_of(symbol))
         info = linked.parts[0][1].info
-        largest_block = info.last(Attribute.MAX_THREADS, 3)
-        barriers = max(_barriers(function) for _, function in linked.parts)
-        stack = stack_bytes(linked.code, self.target, self.stacks.get(symbol.number, 0), self.extra_stack)
-        registers = max(self.registers[symbol.number], ROUTINE_REGISTERS if linked.appended else 0)
+        resources = self._resources(symbol, linked)
+        resources.check(self.target)
         return KernelImage(
             name=signature.name,
             symbol=symbol.name,
             target=self.target,
             code=linked.code,
-            registers=_at_most(registers, targets.MAX_REGISTERS, "registers"),
-            barriers=_at_most(barriers, targets.MAX_BARRIERS, "barriers"),
-            static_shared=_at_most(self._shared(symbol), self.target.max_shared_bytes, "shared bytes"),
-            stack=_at_most(stack, targets.MAX_STACK_BYTES, "bytes of stack"),
+            **vars(resources),
             parameters=with_types(_parameters(info, self.target), signature.types),
             sections=self._sections(symbol),
-            required_block=_shape(info, Attribute.REQNTID),
-            cluster=_shape(info, Attribute.CTA_PER_CLUSTER),
-            max_threads=math.prod(largest_block) if largest_block else None,
             lines=_with_appended(list(self._lines(linked)), linked.appended),
             branch_targets=tuple(_branch_targets(linked)),
+        )
+
+    def _resources(self, symbol: ElfSymbol, linked: Linked) -> Resources:
+        info = linked.parts[0][1].info
+        largest_block = info.last(Attribute.MAX_THREADS, 3)
+        return Resources(
+            registers=max(self.registers[symbol.number], ROUTINE_REGISTERS if linked.appended else 0),
+            barriers=max(_barriers(function) for _, function in linked.parts),
+            static_shared=self._shared(symbol),
+            stack=stack_bytes(linked.code, self.target, self.stacks.get(symbol.number, 0), self.extra_stack),
+            required_block=_shape(info, Attribute.REQNTID),
+            max_threads=math.prod(largest_block) if largest_block else None,
+            cluster=_shape(info, Attribute.CTA_PER_CLUSTER),
         )
 
     def _sections(self, symbol: ElfSymbol) -> tuple[Section, ...]:
@@ -239,9 +244,3 @@ def _shape(info: Records, attribute: Attribute) -> tuple[int, int, int] | None:
     if sizes and not all(sizes):
         raise damaged(f"attribute {attribute:#x} gives the shape {sizes}")
     return (sizes[0], sizes[1], sizes[2]) if sizes else None
-
-
-def _at_most(value: int, limit: int, what: str) -> int:
-    if value > limit:
-        raise PlanError(f"it needs {value:,} {what}; the limit is {limit:,}")
-    return value

@@ -221,7 +221,7 @@ def _kernel_info(kernel: KernelImage, bank0_symbol: int) -> bytes:
     total = kernel.bank_extent - base
     records = [_record(Attribute.PARAM_CBANK, bank0_symbol, total << 16 | base)] * bool(kernel.parameters)
     for ordinal, parameter in enumerate(kernel.parameters):
-        place = parameter.offset - base << 16 | ordinal
+        place = ((parameter.offset - base) << 16) | ordinal
         if total > _LONG_PARAMETERS:
             records.append(_record(Attribute.KPARAM_INFO_V2, 0, place, parameter.size))
         else:
@@ -232,6 +232,8 @@ def _kernel_info(kernel: KernelImage, bank0_symbol: int) -> bytes:
     records.append(_byte_record(Attribute.NUM_BARRIERS, kernel.barriers))
     if kernel.required_block:
         records.append(_record(Attribute.REQNTID, *kernel.required_block))
+    if kernel.cluster:
+        records.append(_record(Attribute.CTA_PER_CLUSTER, *kernel.cluster))
     if kernel.max_threads:
         records.append(_record(Attribute.MAX_THREADS, kernel.max_threads, 1, 1))
     if kernel.branch_targets:
