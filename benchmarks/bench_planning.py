@@ -23,7 +23,7 @@ from wholeprog.driver import open_nvidia, system
 
 MILLION, DISTINCT = 1_000_000, 10_000
 ROWS, WIDTH = 1000, 128
-SUBMITS = 1000
+SUBMITS, SCALARS = 1000, 20
 
 X, Y = wp.Buffer("x", np.float32, (ROWS, WIDTH)), wp.Buffer("y", np.float32, (ROWS, WIDTH))
 
@@ -120,32 +120,35 @@ def launcher_rows(step: wp.Kernel, peer: Tinygrad) -> Iterator[Row]:
             schedule = wp.repeat(count, lambda i: step.launch(Y[i % ROWS], X[0], k, grid=4, block=32))
             programs[count] = device.load(wp.Plan(schedule).realize("sm_86"))
             programs[count]["k"] = 0
-        yield scalar_row(programs[DISTINCT], peer)
         stack.enter_context(mock.patch.object(system, "native_fence", lambda: fence))
         stack.enter_context(mock.patch.object(Gpu, "hear_doorbell", lambda _: None))
         stack.enter_context(mock.patch.object(Gpu, "work", lambda _: None))
+        yield from (scalar_row(program, peer, count) for count, program in programs.items())
         yield from (submit_row(program, peer, count) for count, program in programs.items())
         device.close()
 
 
-def scalar_row(program: wp.Program, peer: Tinygrad) -> Row:
-    queue, values = (
-        tinygrads(peer, DISTINCT, Variable("k", 0, 1 << 30, dtypes.int32))(),
-        iter(range(1, 1 << 30)),
-    )
-    times = range(20)
-    ours, theirs = best_of(
-        lambda: [program.__setitem__("k", next(values)) for _ in times],
-        lambda: [queue._apply_var_vals({"k": next(values)}) for _ in times],
-    )
-    detail = f"{seconds(ours / len(times))}; tinygrad {seconds(theirs / len(times))}"
-    return Row(
-        "a scalar of 10,000 launches, faster than tinygrad by", theirs / ours, "x", detail, at_least=10
-    )
+def scalar_row(program: wp.Program, peer: Tinygrad, count: int) -> Row:
+    """With the submission, since that is when we write a scalar's words."""
+    queue, values = tinygrads(peer, count, Variable("k", 0, 1 << 30, dtypes.int32))(), iter(range(1, 1 << 30))
+
+    def ours() -> None:
+        for _ in range(SCALARS):
+            program["k"] = next(values)
+            program.submit()
+
+    def theirs() -> None:
+        for _ in range(SCALARS):
+            queue.submit(peer, {"k": next(values)})
+
+    time, replay = best_of(ours, theirs)
+    detail = f"{seconds(time / SCALARS)}; tinygrad {seconds(replay / SCALARS)}"
+    name = f"setting a scalar of {count:,} and submitting"
+    return Row(name, time / replay, "x tinygrad", detail, at_most=0.1 if count == DISTINCT else None)
 
 
 def submit_row(program: wp.Program, peer: Tinygrad, count: int) -> Row:
-    assert program.device.facts.ring_entries // 2 > 2 * (REPEATS + 1) * SUBMITS, (
+    assert program.device.facts.ring_entries // 2 > 2 * (REPEATS + 1) * (SUBMITS + 2 * SCALARS), (
         "the ring must hold every submission"
     )
     queue = tinygrads(peer, count)()

@@ -481,7 +481,7 @@ def test_the_model_notices_a_missing_fence(install, monkeypatch, skipped, messag
     kernel = install()
     device = open_nvidia()
     fences = iter(range(9))
-    monkeypatch.setattr(system, "fence", lambda: next(fences) == skipped or kernel.fence())
+    monkeypatch.setattr(system, "native_fence", lambda: lambda: next(fences) == skipped or kernel.fence())
     device.ring[0] = BASE | 1 << 42
     with pytest.raises(Violation, match=message):
         device.doorbell(1)

@@ -99,9 +99,10 @@ class GpuChannel:
         if self._token is None:
             raise DeviceError("the GPU's channel is gone; open the device again")
         # An item of a memoryview is one aligned store. struct.pack_into would store a zero first.
-        system.fence()
+        fence = system.native_fence()
+        fence()
         self._userd[USERD_PUT // 4] = put % len(self.ring)
-        system.fence()
+        fence()
         self._doorbell[0] = self._token
         self.submitted_at = time.monotonic()
 

@@ -249,7 +249,8 @@ class NvidiaDevice:
         return self._compute.ring
 
     def doorbell(self, put: int) -> None:
-        self._check_open()
+        if self._unusable is not None:  # not through _check_open, whose call shows in a submission's time
+            raise DeviceError(self._unusable)
         self._compute.submit(put)
 
     def poll(self) -> RawFault | None:

@@ -9,9 +9,10 @@ all earlier work and ends before all later work.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 
 from wholeprog.device import USER_ADDRESSES, DeviceFacts, Switch, Usage
 from wholeprog.encoding import methods
-from wholeprog.encoding.gpfifo import ENTRY, MAX_SEGMENT_BYTES, gpfifo_entry
+from wholeprog.encoding.gpfifo import ENTRY, MAX_SEGMENT_BYTES, SIZE, gpfifo_entry
 from wholeprog.encoding.methods import HeaderKind
 from wholeprog.encoding.targets import round_up
 from wholeprog.image.sites import Offsets, Sites
@@ -30,6 +31,7 @@ _WORD = 4
 _PITCH_NO_SYSMEMBAR = 0x41  # LAUNCH_DMA's data, as the CUDA driver sends it for a launch's parameters
 _PIECE_BYTES = 1 << 20  # a patch's commands are cut into pieces of at most this, which any segment holds
 
+_SIZE_SHIFT = SIZE.low - SIZE.shift
 _CHUNK_BYTES = 1 << 20
 _MOST_STAGED_BYTES = 256 << 20  # with more than this in flight, a submission waits for the oldest
 _STAGING_ADDRESS = USER_ADDRESSES.stop - (4 << 30)  # far from where layouts start
@@ -132,7 +134,7 @@ class Patches:
 
     def submit(self, work: Work, uses: Uses) -> Submission:
         """Submit work behind the patches that are waiting."""
-        submission = self._stage.submit(list(self.waiting), work, uses, self._resend)
+        submission = self._stage.submit(self.waiting, work, uses, self._resend)
         self.waiting = {}
         return submission
 
@@ -160,7 +162,7 @@ class Stage:
         self._used = 0
 
     def submit(
-        self, patches: Sequence[Patch], work: Work, uses: Uses, dropped: Callable[[], None]
+        self, patches: Iterable[Patch], work: Work, uses: Uses, dropped: Callable[[], None]
     ) -> Submission:
         parts: list[bytes | memoryview] = [self._opening]
         fetched = False
@@ -168,19 +170,18 @@ class Stage:
             parts += patch.commands.pieces
             fetched |= patch.fetched
         parts.append(_INVALIDATES)
-        chunk = self._room_for(sum(map(len, parts)))
-        base, view, start, entries = chunk.allocation.address, chunk.view, self._used, []
-        first = end = start
-        for part in parts:
-            if end + len(part) - start > MAX_SEGMENT_BYTES:
-                entries.append(gpfifo_entry(base + start, end - start))
-                start = end
-            view[end : end + len(part)] = part
-            end += len(part)
-        entries.append(gpfifo_entry(base + start, end - start))
+        size = sum(map(len, parts))
+        chunk, start = self._room_for(size), self._used
+        chunk.view[start : start + size] = b"".join(parts)
+        address = chunk.allocation.address + start
+        if size <= MAX_SEGMENT_BYTES:
+            entries = [address | size << _SIZE_SHIFT]  # gpfifo_entry's checks would be a tenth of the time
+        else:
+            ends = accumulate(map(len, parts), initial=address)
+            entries = [gpfifo_entry(first, last - first) for first, last in pairwise(ends)]
         if fetched:  # an entry with SYNC is not fetched, nor is any after it, until those before have ended
-            entries.append(gpfifo_entry(base + first, len(self._opening)) | ENTRY["SYNC"].mask)
-        self._used, chunk.busy_until = end, self._channel.submitted + len(entries)
+            entries.append(gpfifo_entry(address, len(self._opening)) | ENTRY["SYNC"].mask)
+        self._used, chunk.busy_until = start + size, self._channel.submitted + len(entries)
         return self._channel.submit(work, uses, entries, dropped)
 
     def _room_for(self, size: int) -> _Chunk:

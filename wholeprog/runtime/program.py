@@ -110,7 +110,10 @@ class Program:
         return self._scalars.values[name][()]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self._prepare(name, value)()
+        if isinstance(name, str) and name in self._scalars.dtypes:
+            self._write_scalar(name, self._scalars.checked(name, value))
+        else:
+            self._array(name).set(value)
 
     def update(self, values: Mapping[str, Any]) -> None:
         """Set several buffers and scalars. If one is refused, none is changed."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.dtypes import is_integer
+from wholeprog.dtypes import DType, integer_range, is_integer
 from wholeprog.errors import PlanError
 from wholeprog.image.description import Description
 from wholeprog.plan.declarations import ScalarBound, Terms
@@ -28,6 +29,7 @@ class Scalars:
 
     def __init__(self, description: Description, loaded: Loaded) -> None:
         self.dtypes = {scalar.name: scalar.dtype for scalar in description.scalars}
+        self._plain = {name: _plain_numbers(dtype) for name, dtype in self.dtypes.items()}
         self.values: dict[str, NDArray[Any]] = {}
         self._numbers = dict.fromkeys(self.dtypes, 0)  # an integer's value, or a float's bits
         self._dependents: dict[str, list[_Dependent]] = {name: [] for name in self.dtypes}
@@ -43,12 +45,16 @@ class Scalars:
                 self._dependents[name].append(dependent)
 
     def checked(self, name: str, value: Any) -> NDArray[Any]:
-        array = converted(value, self.dtypes[name], f"scalar {name!r}")
+        kind, least, most = self._plain[name]
+        if type(value) is kind and least <= value <= most:  # the usual case, at a tenth of the cost
+            array = np.array(value, self.dtypes[name])
+        else:
+            array = converted(value, self.dtypes[name], f"scalar {name!r}").copy()
         if array.ndim:
             raise PlanError(f"scalar {name!r} is one number, and was given an array of shape {array.shape}")
         for bound in self._bounds[name]:
             _check(bound, {name: int(array)})
-        return array.copy()
+        return array
 
     def write(self, name: str, value: NDArray[Any]) -> None:
         number = int(value) if is_integer(value.dtype) else int.from_bytes(value.tobytes(), "little")
@@ -74,6 +80,14 @@ class Scalars:
     def release(self) -> None:
         """Let go of the tables."""
         self._dependents.clear()
+
+
+def _plain_numbers(dtype: DType) -> tuple[type | None, float, float]:
+    """The type and range of the Python numbers that a dtype takes with no further check."""
+    if is_integer(dtype):
+        return int, *integer_range(dtype)
+    most = float(np.finfo(dtype).max) if issubclass(dtype.type, np.floating) else 0
+    return float if most else None, -most, most
 
 
 def _check(bound: ScalarBound, numbers: dict[str, int]) -> None:
