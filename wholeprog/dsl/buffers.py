@@ -8,10 +8,10 @@ from typing import Any
 
 from wholeprog.dsl.algebra import Sum
 from wholeprog.dsl.expressions import Expression, Requirement, as_sum, required_range, simplest
+from wholeprog.dtypes import DType, checked_dtype
 from wholeprog.errors import PlanError
 from wholeprog.plan.declarations import BufferDeclaration, checked_shape
 from wholeprog.plan.layout import BUFFER_ALIGNMENT
-from wholeprog.plan.values import DType, checked_dtype
 from wholeprog.validation import checked_integer
 
 

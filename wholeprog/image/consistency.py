@@ -10,6 +10,7 @@ from math import prod
 
 import numpy as np
 
+from wholeprog.dtypes import is_integer
 from wholeprog.encoding.semaphores import SEMAPHORE_BYTES
 from wholeprog.encoding.targets import MAX_STACK_BYTES, local_bytes_per_thread
 from wholeprog.image.description import GPFIFO_ENTRY_BYTES, LABEL_BYTES, Description
@@ -19,7 +20,6 @@ from wholeprog.image.symbols import Anchor, BatchSymbol, TableName
 from wholeprog.plan.declarations import MAX_DIMENSIONS
 from wholeprog.plan.parameters import PART_SIZES
 from wholeprog.plan.trees import MAX_NESTING
-from wholeprog.plan.values import is_integer
 from wholeprog.qmd.versions import qmd_version
 
 _ADDRESSES = 1 << 57

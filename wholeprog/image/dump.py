@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from wholeprog.dtypes import is_float
 from wholeprog.encoding import methods
 from wholeprog.encoding.bank0 import header_layout
 from wholeprog.encoding.gpfifo import segment_of
@@ -20,7 +21,6 @@ from wholeprog.image.description import local_backing_bytes
 from wholeprog.image.image import Image
 from wholeprog.image.symbols import Anchor, KernelSymbol, TableName
 from wholeprog.plan.declarations import Terms
-from wholeprog.plan.values import is_float
 from wholeprog.qmd.codec import carveout_bytes, qmd_fields
 from wholeprog.qmd.versions import qmd_version
 from wholeprog.regions.kernel import KernelImage, Parameter, Section

@@ -8,10 +8,10 @@ from enum import IntEnum
 from math import prod
 from typing import NamedTuple
 
+from wholeprog.dtypes import DType
 from wholeprog.errors import PlanError
 from wholeprog.image.sites import Offsets, Sites, spread
 from wholeprog.plan.declarations import Terms
-from wholeprog.plan.values import DType
 from wholeprog.regions.kernel import Parameter, SourceLine
 
 _PIECE_BYTES = 4 << 20

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from wholeprog.dtypes import DType, checked_dtype
 from wholeprog.encoding.targets import find_target
 from wholeprog.image import wplan_layout as layout
 from wholeprog.image.description import Description
@@ -41,7 +42,6 @@ from wholeprog.image.symbols import (
 )
 from wholeprog.plan.declarations import ScalarBound, ScalarDeclaration, Terms
 from wholeprog.plan.parameters import PART_SIZES
-from wholeprog.plan.values import DType, checked_dtype
 from wholeprog.regions.kernel import Parameter, SourceLine
 
 Fields = dict[str, Any]

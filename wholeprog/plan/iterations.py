@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from wholeprog.dtypes import is_integer
 from wholeprog.errors import PlanError
 from wholeprog.plan.parameters import WORD_BYTES, checked_bits, checked_part
 from wholeprog.plan.templates import LaunchTemplate
-from wholeprog.plan.values import as_array, is_integer
+from wholeprog.plan.values import as_array
 from wholeprog.validation import checked_integer
 
 

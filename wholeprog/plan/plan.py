@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from wholeprog.dtypes import is_integer
 from wholeprog.encoding.targets import Target, find_target
 from wholeprog.errors import PlanError
 from wholeprog.plan.declarations import BufferDeclaration, ScalarBound, ScalarDeclaration
@@ -12,7 +13,6 @@ from wholeprog.plan.launches import LaunchSchedule
 from wholeprog.plan.layout import DEFAULT_PROGRAM_BASE, Layout
 from wholeprog.plan.submissions import SubmissionSchedule
 from wholeprog.plan.trees import checked_parts
-from wholeprog.plan.values import is_integer
 from wholeprog.regions.region import Placement, Region
 
 
