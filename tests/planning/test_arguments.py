@@ -53,7 +53,7 @@ def test_a_wrong_argument_is_refused_by_name(basics, arguments, message):
         ({"grid": 2**31}, "the limit is 2147483647"),
         ({"grid": (1, 65536)}, "y of the grid of saxpy is 65536, and the limit is 65535"),
         ({"grid": (1, 1, 1, 1)}, "4 dimensions"),
-        ({"grid": wp.Scalar("g", np.int32)}, "constant integer"),
+        ({"block": wp.Scalar("g", np.int32)}, "constant integer"),
         ({"shared": 101_377}, "needs 101377 bytes of shared memory .* is 101376"),
         ({"shared": -1}, "the least allowed is 0"),
         ({"name": "two\tfields"}, "tab or a line break"),

@@ -245,7 +245,7 @@ def test_a_view_is_numpys_or_is_refused(key):
         (lambda x, i: x[::2], "not contiguous"),
         (lambda x, i: x[wp.table(range(11))[i]], "index 0 of a table reaches 11"),
         (lambda x, i: x[4 // i], "divides by zero"),
-        (lambda x, i: x[wp.Scalar("p", "int32") % 2], "may only be added"),
+        (lambda x, i: x[wp.Scalar("p", "float32") % 2], "only integer scalars"),
         (lambda x, i: x[wp.Scalar("p", "float32")], "only integer scalars"),
         (lambda x, i: x[1.0], "must be an integer"),
         (lambda x, i: x[0, 0, 0], "has 2 dimensions"),

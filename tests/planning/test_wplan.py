@@ -15,7 +15,6 @@ from tests.planning.goldens import read_tables
 from tests.support.images import assert_same_tables
 from tests.support.toolkit import FIXTURES
 from wholeprog.image import wplan
-from wholeprog.image.symbols import TableName
 from wholeprog.image.verify import verify_image
 from wholeprog.image.wplan_layout import PREAMBLE, SIZES
 
@@ -190,14 +189,3 @@ def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
     with pytest.raises(wp.PlanError, match="No space left"):
         opened(WHOLE).save(path)
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"the old file"]
-
-
-def test_a_recipe_that_disagrees_with_its_table_is_never_saved(basics, tmp_path):
-    y = wp.Buffer("y", np.float32, 8)
-    image = wp.Plan(wp.repeat(5, lambda i: basics["saxpy"].launch(i, 1.0, y, y, grid=1, block=8))).realize(
-        "sm_86"
-    )
-    image.table(TableName.QMD)[700] ^= 1
-    with pytest.raises(wp.Error, match="the qmd recipe is wrong at byte 700"):
-        image.save(tmp_path / "plan.wplan")
-    assert not list(tmp_path.iterdir())

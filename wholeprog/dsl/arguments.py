@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wholeprog.dsl.algebra import Entries, FloatBits, Sum, looked_up
-from wholeprog.dsl.buffers import View
-from wholeprog.dsl.expressions import Expression, Requirement, Scalar, TableEntry, as_sum, required_range
+from wholeprog.dsl.buffers import Promise, View
 from wholeprog.dtypes import BY_NAME, DType, checked_dtype, integer_range, is_float, is_integer
 from wholeprog.errors import PlanError
+from wholeprog.plan.algebra import Entries, FloatBits, Sum, looked_up
+from wholeprog.plan.expressions import Expression, Requirement, Scalar, TableEntry, as_sum, required_range
 from wholeprog.plan.parameters import PART_SIZES
+from wholeprog.plan.templates import VaryingGrid
 from wholeprog.plan.values import converted
 from wholeprog.regions.kernel import Parameter
 
@@ -36,12 +37,15 @@ class Extras:
 
     Attributes:
         doubts: about the argument that is being encoded. Each becomes a warning.
+        promises: each with its argument and the offset in that, or None if it came in `touches`.
     """
 
     pointers: list[Any] = field(default_factory=list)
     varying: list[Varying] = field(default_factory=list)
     requirements: list[Requirement] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    promises: list[tuple[Promise, tuple[int, int] | None]] = field(default_factory=list)
+    grid: VaryingGrid = ()
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,9 @@ def encode(value: Any, parameter: Parameter, position: int, extras: Extras, inne
         extras.varying.append(Varying(position, inner, parameter.size, word))
         return bytes(parameter.size)
 
+    if isinstance(value, Promise):
+        extras.promises.append((value, (position, inner)))
+        value = value.view
     if value is None or isinstance(value, View):
         extras.doubts += check_pointer(value, parameter, inner)
         if value is None:

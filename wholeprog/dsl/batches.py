@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from wholeprog.encoding.semaphores import SEMAPHORE_BYTES
 from wholeprog.plan.submissions import (
@@ -13,7 +15,7 @@ from wholeprog.plan.submissions import (
     RepeatBatches,
     SubmissionSchedule,
 )
-from wholeprog.plan.trees import checked_nesting, flattened
+from wholeprog.plan.trees import checked_nesting, walk
 from wholeprog.validation import checked_integer
 
 
@@ -75,19 +77,19 @@ def batch(name: str, *ranges: range) -> Submissions:
 
 def with_semaphores(submissions: Submissions, offset: int, profile: int) -> SubmissionSchedule:
     """The typed schedule: batches signal in turn from `offset`, and timestamps go from `profile`."""
-    parts: list[SubmissionSchedule] = []
-    for node in flattened(submissions, _Joined):
-        match node:
-            case _Single():
-                parts.append(OneBatch(Batch(node.batch.source, offset, node.batch.references)))
-            case _Repeated():
-                stride = node.body.batch_count * SEMAPHORE_BYTES
-                parts.append(
-                    RepeatBatches(
-                        node.count, node.stride, stride, with_semaphores(node.body, offset, profile)
-                    )
-                )
-            case _Profiled():
-                parts.append(Profiled(profile, with_semaphores(node.body, offset, profile)))
-        offset += node.batch_count * SEMAPHORE_BYTES
-    return AppendBatches(*parts)
+
+    def typed(part: SubmissionSchedule) -> SubmissionSchedule:
+        nonlocal offset
+        offset += part.batch_count * SEMAPHORE_BYTES
+        return part
+
+    def repeated(node: _Repeated) -> SubmissionSchedule:
+        body = with_semaphores(node.body, offset, profile)
+        return typed(RepeatBatches(node.count, node.stride, body.batch_count * SEMAPHORE_BYTES, body))
+
+    handlers: dict[type, Callable[[Any], SubmissionSchedule]] = {
+        _Single: lambda node: typed(OneBatch(Batch(node.batch.source, offset, node.batch.references))),
+        _Repeated: repeated,
+        _Profiled: lambda node: typed(Profiled(profile, with_semaphores(node.body, offset, profile))),
+    }
+    return AppendBatches(*walk(submissions, _Joined, handlers))

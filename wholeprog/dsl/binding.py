@@ -4,21 +4,41 @@ from __future__ import annotations
 
 import struct
 from collections import Counter
+from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
-from wholeprog.dsl.buffers import Buffer
-from wholeprog.dsl.expressions import Requirement
+from wholeprog.dsl.arguments import Extras
+from wholeprog.dsl.buffers import Buffer, View
 from wholeprog.dsl.iterations import OpenRepeat, adjust, first_value
-from wholeprog.dsl.schedule import Branches, Declaration, Form, Launch, Ordered, Repetition, Schedule
+from wholeprog.dsl.launches import Form, IndirectLaunch, Launch
+from wholeprog.dsl.schedule import (
+    Branches,
+    Condition,
+    Declaration,
+    ForTarget,
+    Mention,
+    Ordered,
+    Repetition,
+    Schedule,
+    steps_within,
+    sums_in,
+)
+from wholeprog.dsl.transfers import CopyStep, FillStep
 from wholeprog.encoding.targets import Target, round_up
 from wholeprog.errors import PlanError
 from wholeprog.plan import launches as typed
+from wholeprog.plan import steps
+from wholeprog.plan.algebra import Sum
 from wholeprog.plan.declarations import BufferDeclaration, ScalarDeclaration
+from wholeprog.plan.effects import Effect, Span
+from wholeprog.plan.expressions import Expression, Requirement
 from wholeprog.plan.iterations import CopiesOf
-from wholeprog.plan.parameters import ParameterBlock, RuntimeWord
+from wholeprog.plan.parameters import ComputedWord, ParameterBlock, RuntimeWord
 from wholeprog.plan.templates import BANK_GRANULE, checked_elsewhere
-from wholeprog.plan.trees import flattened
+from wholeprog.plan.trees import flattened, walk
 from wholeprog.regions.kernel import KernelImage
 from wholeprog.regions.region import REGION_ALIGNMENT, ImageRegion
 
@@ -28,13 +48,12 @@ class _BoundForm:
     """What the launches of one form share on this target.
 
     Attributes:
+        fields: those of a template that the form decides.
         packer: joins the arguments' bytes into the span of bank 0 that begins at `start`.
         pointers: the bound form of each pattern of pointers seen so far.
     """
 
-    region: int
-    block_yz: tuple[int, int]
-    extent: int
+    fields: dict[str, Any]
     start: int
     offsets: tuple[int, ...]
     packer: struct.Struct
@@ -56,42 +75,80 @@ class Binder:
         self._names: dict[Buffer, str] = {}
         self._uses: Counter[str] = Counter()
         self._repeats: list[OpenRepeat] = []
+        others: dict[type, Callable[[Any], typed.LaunchSchedule]] = {
+            Branches: self._branches,
+            Repetition: self._repetition,
+            Condition: self._condition,
+            IndirectLaunch: self._indirect,
+            ForTarget: self._for_target,
+            CopyStep: self._copy,
+            FillStep: self._fill,
+            Declaration: lambda step: typed.Empty(),
+        }
+        self._handlers = {
+            Launch: self._launch,
+            **{kind: partial(self._step, bind) for kind, bind in others.items()},
+        }
 
     def bind(self, schedule: Schedule) -> typed.LaunchSchedule:
-        parts: list[typed.LaunchSchedule] = []
-        for node in flattened(schedule, Ordered):
-            if type(node) is Launch:
-                parts.append(self._launch(node))
-            elif not node.launch_count:
-                self._declare_all(node, set())
-            elif isinstance(node, Branches):
-                parts.append(typed.Concurrent([self.bind(branch) for branch in flattened(node, Branches)]))
-            elif isinstance(node, Repetition):
-                self._repeats.append(OpenRepeat(node.index))
-                body = self.bind(node.body)
-                parts.append(typed.Repeat(node.index.count, self._repeats.pop().iterations(), body))
-        return typed.Append(*parts)
+        return typed.Append(*walk(schedule, Ordered, self._handlers))
 
-    def _declare_all(self, schedule: Schedule, seen: set[Schedule]) -> None:
-        """A schedule that launches nothing still gives the plan its buffers and scalars."""
-        pending = [schedule]
-        while pending:
-            if (node := pending.pop()) in seen:
-                continue
-            seen.add(node)
-            match node:
-                case Ordered() | Branches():
-                    pending += node.parts[::-1]
-                case Repetition():
-                    pending.append(node.body)
-                case Declaration():
-                    for buffer in node.buffers:
-                        self._name(buffer)
-                case Launch():
-                    for *_, buffer in node.each_pointer():
-                        self._name(buffer)
-                    for scalar in (scalar for word in node.varying for scalar in word.value.scalars):
-                        self._scalar(scalar)
+    def _step(self, bind: Callable[[Any], typed.LaunchSchedule], step: Schedule) -> typed.LaunchSchedule:
+        """A step that launches nothing still gives the plan its buffers and scalars."""
+        if step.launch_count:
+            self._note(step.mentions())
+            return bind(step)
+        for inner in steps_within(step):
+            self._note(inner.mentions(), runs=False)
+        return typed.Empty()
+
+    def _note(self, mentions: Iterable[Mention], *, runs: bool = True) -> None:
+        for mention in mentions:
+            if isinstance(mention, View):
+                self._name(mention.buffer)
+            for scalar in (scalar for value in sums_in(mention) for scalar in value.scalars):
+                self._scalar(scalar)
+            if runs and not isinstance(mention, Sum):
+                self.requirements.update(
+                    dict.fromkeys(mention.requirements if isinstance(mention, View) else [mention])
+                )
+
+    def _span(self, view: View) -> Span:
+        return Span(self._name(view.buffer), view.offset, view.nbytes)
+
+    def _branches(self, step: Branches) -> typed.LaunchSchedule:
+        return typed.Concurrent([self.bind(branch) for branch in flattened(step, Branches)])
+
+    def _repetition(self, step: Repetition) -> typed.LaunchSchedule:
+        until, index = None if step.until is None else self._span(step.until), step.index.index
+        if step.replayed:
+            count = index.count if index.limit is None else Expression(index.limit)
+            return steps.Replay(count, self.bind(step.body), index.count, until)
+        self._repeats.append(OpenRepeat(index))
+        body = self.bind(step.body)
+        return typed.Repeat(step.index, self._repeats.pop().iterations(), body, until=until)
+
+    def _condition(self, step: Condition) -> typed.LaunchSchedule:
+        return steps.When(self._span(step.flag), self.bind(step.body), self.bind(step.otherwise))
+
+    def _indirect(self, step: IndirectLaunch) -> typed.LaunchSchedule:
+        return steps.Indirect(
+            self._span(step.grid), self._launch(step.launch).template, step.grid.dtype.kind == "i"
+        )
+
+    def _for_target(self, step: ForTarget) -> typed.LaunchSchedule:
+        if (built := step.build(self._target)).launch_count != step.launch_count:
+            raise PlanError(
+                f"a step of {step.launch_count} launches has {built.launch_count} on {self._target}"
+            )
+        return self.bind(built)
+
+    def _copy(self, step: CopyStep) -> typed.LaunchSchedule:
+        return steps.Copy(self._span(step.source), self._span(step.destination), step.name)
+
+    def _fill(self, step: FillStep) -> typed.LaunchSchedule:
+        added = None if step.varying is None else Expression(step.varying)
+        return steps.Fill(self._span(step.destination), step.element, added, step.name)
 
     def _launch(self, launch: Launch) -> typed.One:
         form = self._forms.get(launch.form) or self._bind_form(launch.form)
@@ -101,49 +158,46 @@ class Binder:
                 (form.offsets[position] + inner, self._name(buffer))
                 for position, inner, buffer in launch.each_pointer()
             )
-        data = form.packer.pack(*launch.values)
-        runtime: tuple[RuntimeWord, ...] = ()
-        if launch.varying:
-            data, runtime = self._first_pass(launch, form, data)
-        template = checked_elsewhere(
-            source=launch.name,
-            region=form.region,
-            grid=launch.grid,
-            block_yz=form.block_yz,
-            bank_extent=form.extent,
-            parameters=tuple.__new__(ParameterBlock, (form.start, data, pointers, runtime, ())),
-            **launch.form.grouping,
+        # Plans hold many thousands of launches, and the named tuple's own constructor is slow.
+        block = tuple.__new__(
+            ParameterBlock, (form.start, form.packer.pack(*launch.values), pointers, (), (), ())
         )
-        for word in launch.varying:
-            if word.value.indices:
+        fields = {**form.fields, "source": launch.name, "grid": launch.grid, "parameters": block}
+        if (extras := launch.extras) is None:
+            return typed.One(checked_elsewhere(fields))
+        self._note(launch.mentions())
+        fields["parameters"], fields["varying_grid"] = (
+            self._first_pass(launch.name, extras, form, block),
+            extras.grid,
+        )
+        fields["effects"] = tuple(
+            Effect(self._span(promise.view), promise.use, place and form.offsets[place[0]] + place[1])
+            for promise, place in extras.promises
+        )
+        template = checked_elsewhere(fields)
+        for word in extras.varying:
+            if word.value.static.indices:
                 offset = form.offsets[word.position] + word.inner
                 adjust(word.value.static, CopiesOf(template), offset, word.size, self._repeats)
-        for requirement in launch.requirements:
-            self.requirements[requirement] = None
-            for scalar, _ in requirement.scalars:
-                self._scalar(scalar)
         return typed.One(template)
 
     def _first_pass(
-        self, launch: Launch, form: _BoundForm, data: bytes
-    ) -> tuple[bytes, tuple[RuntimeWord, ...]]:
-        block, runtime = bytearray(data), []
-        for position, inner, size, value in launch.varying:
+        self, name: str, extras: Extras, form: _BoundForm, block: ParameterBlock
+    ) -> ParameterBlock:
+        data, runtime, computed = bytearray(block.data), [], []
+        for position, inner, size, value in extras.varying:
             offset = form.offsets[position] + inner
             if value.indices and not value.indices <= {repeat.index for repeat in self._repeats}:
-                raise PlanError(
-                    f"argument {position} of {launch.name} uses a repeat's index outside that repeat"
-                )
+                raise PlanError(f"argument {position} of {name} uses a repeat's index outside that repeat")
             if offset % size:
-                raise PlanError(
-                    f"argument {position} of {launch.name} has a varying field that is not aligned"
-                )
+                raise PlanError(f"argument {position} of {name} has a varying field that is not aligned")
             first = first_value(value.static) % (1 << 8 * size)
-            block[offset - form.start : offset - form.start + size] = first.to_bytes(size, "little")
-            if value.scalars:
-                terms = tuple((self._scalar(scalar), factor) for scalar, factor in value.scalars.items())
-                runtime.append(RuntimeWord(offset, size, terms))
-        return bytes(block), tuple(runtime)
+            data[offset - form.start : offset - form.start + size] = first.to_bytes(size, "little")
+            if value.scalar_terms is None:
+                computed.append(ComputedWord(offset, size, value.minus(value.static)))
+            elif value.scalar_terms:
+                runtime.append(RuntimeWord(offset, size, value.scalar_terms))
+        return block._replace(data=bytes(data), runtime=tuple(runtime), computed=tuple(computed))
 
     def _bind_form(self, form: Form) -> _BoundForm:
         kernel = form.kernel.image(self._target)
@@ -157,9 +211,12 @@ class Binder:
             layout += f"{parameter.offset - position}x{parameter.size}s"
             position = parameter.offset + parameter.size
         bound = self._forms[form] = _BoundForm(
-            region=self._region(kernel, form.block[0], form.shared),
-            block_yz=form.block[1:],
-            extent=round_up(kernel.bank_extent, BANK_GRANULE),
+            fields={
+                "region": self._region(kernel, form.block[0], form.shared),
+                "block_yz": form.block[1:],
+                "bank_extent": round_up(kernel.bank_extent, BANK_GRANULE),
+                **form.grouping,
+            },
             start=start,
             offsets=tuple(parameter.offset for parameter in kernel.parameters),
             packer=struct.Struct(layout),
@@ -192,9 +249,7 @@ class Binder:
 
     def _scalar(self, scalar: ScalarDeclaration) -> str:
         if (known := self.scalars.setdefault(scalar.name, scalar)) is not scalar and known != scalar:
-            raise PlanError(
-                f"the name {scalar.name!r} means two scalars: a {known.dtype} and a {scalar.dtype}"
-            )
+            raise PlanError(f"the name {scalar.name!r} means two scalars: a {known} and a {scalar}")
         return scalar.name
 
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from math import gcd, prod
 from typing import Any
 
-from wholeprog.dsl.algebra import Sum
-from wholeprog.dsl.expressions import Expression, Requirement, as_sum, required_range, simplest
 from wholeprog.dtypes import DType, checked_dtype
 from wholeprog.errors import PlanError
+from wholeprog.plan.algebra import Sum
 from wholeprog.plan.declarations import BufferDeclaration, checked_shape
+from wholeprog.plan.effects import Use
+from wholeprog.plan.expressions import Expression, Requirement, as_sum, required_range, simplest
 from wholeprog.plan.layout import BUFFER_ALIGNMENT
+from wholeprog.plan.trees import checked_parts
 from wholeprog.validation import checked_integer
 
 
@@ -201,3 +204,40 @@ def scratch(dtype: Any, shape: Any, hint: str = "scratch", init: Any = 0) -> Buf
     buffer = Buffer.__new__(Buffer)
     buffer._declare(BufferDeclaration(hint, dtype, shape, 0 if init is None else init, scratch=True))
     return buffer
+
+
+def temporary(dtype: Any, shape: Any, hint: str = "temporary") -> Buffer:
+    """A buffer that holds a value only from its first use to its last, and then gives way to others.
+
+    It starts with no value: write it before you read it. If one repeat holds all its uses, each pass starts
+    it afresh. The host cannot read or write it.
+    """
+    buffer = Buffer.__new__(Buffer)
+    buffer._declare(BufferDeclaration(hint, dtype, shape, temporary=True))
+    return buffer
+
+
+@dataclass(frozen=True)
+class Promise:
+    """A view as an argument, with how the launch touches it. `reads`, `writes` and `updates` make one."""
+
+    view: View
+    use: Use
+
+    def __post_init__(self) -> None:
+        checked_parts([self.view], View, f"wp.{str(self.use.name).lower()}")
+
+
+def reads(view: View) -> Promise:
+    """The view as an argument, with the promise that the launch only reads through it, and only inside."""
+    return Promise(view, Use.READS)
+
+
+def writes(view: View) -> Promise:
+    """The view as an argument, with the promise that the launch only writes through it, and only inside."""
+    return Promise(view, Use.WRITES)
+
+
+def updates(view: View) -> Promise:
+    """The view as an argument, with the promise that the launch reads and writes only within it."""
+    return Promise(view, Use.UPDATES)

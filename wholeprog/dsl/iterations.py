@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from wholeprog.dsl.algebra import Atom, Index, Operation, Sum, indices_of
+from wholeprog.plan.algebra import Atom, Index, Operation, Sum, indices_of
 from wholeprog.plan.iterations import Adjustment, Affine, Column, Iteration, QuotientRemainder, Scope, Table
 
 

@@ -26,7 +26,9 @@ from wholeprog.compiler.names import KernelNames, with_parameters
 from wholeprog.compiler.options import Options, parse_options, strings
 from wholeprog.compiler.programs import program_images
 from wholeprog.compiler.sources import clean, decode, printable, read_file
-from wholeprog.dsl.schedule import Form, Schedule, launch
+from wholeprog.dsl.buffers import Promise, View
+from wholeprog.dsl.launches import Form, Grid, launch
+from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import MAX_STACK_BYTES, SM86, Target, find_target, round_up
 from wholeprog.errors import CompileError, FileError, PlanError, SassError
 from wholeprog.files import user_path
@@ -94,22 +96,25 @@ class Kernel:
     def launch(
         self,
         *args: Any,
-        grid: int | Sequence[int],
+        grid: Grid,
         block: int | Sequence[int],
         shared: int = 0,
         name: str | None = None,
         cluster: int | Sequence[int] | None = None,
         cooperative: bool | None = None,
+        touches: Iterable[View | Promise] = (),
     ) -> Schedule:
         """A schedule of one launch. `grid` counts blocks, with or without clusters.
 
         Args:
+            grid: one to three integers or expressions, or `wp.indirect(...)`. A size of zero runs nothing.
             shared: bytes of dynamic shared memory.
             cluster: the shape of its clusters, where the kernel does not fix it.
             cooperative: whether all its blocks must be resident at once. By default they must if the
                 kernel uses `grid.sync()`.
+            touches: the views that it reaches through pointers stored in memory, or promises about them.
         """
-        return launch(self, args, grid, block, shared, name, cluster, cooperative)
+        return launch(self, args, grid, block, shared, name, cluster, cooperative, touches)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name} of {self.module.name}>"

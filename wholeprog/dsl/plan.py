@@ -12,6 +12,7 @@ from wholeprog.encoding.targets import Target, find_target
 from wholeprog.errors import PlanError
 from wholeprog.image.description import SIZE_LIMIT
 from wholeprog.image.image import Image
+from wholeprog.plan.declarations import ScalarBound
 from wholeprog.plan.layout import Layout
 from wholeprog.plan.plan import Expected, TypedPlan, place
 from wholeprog.plan.trees import collector_paused
@@ -55,6 +56,7 @@ class Plan:
         check_least_size(self.launches.launch_count, batch_count, size_limit)
         binder = Binder(target, place([], layout).base)
         launches = binder.bind(self.launches)
+        ranges = [requirement.simplest() for requirement in binder.requirements]
         typed = TypedPlan(
             target,
             binder.regions,
@@ -63,7 +65,8 @@ class Plan:
             layout=layout,
             buffers=binder.buffers.values(),
             scalars=binder.scalars.values(),
-            bounds=[requirement.bound() for requirement in binder.requirements],
+            bounds=[each for each in ranges if isinstance(each, ScalarBound)],
+            requirements=[each for each in ranges if not isinstance(each, ScalarBound)],
             expected=self.expected,
             allow_unsubmitted=self.allow_unsubmitted,
         )
@@ -81,7 +84,8 @@ class Plan:
         """The image for one target.
 
         Args:
-            dispatch: "v1" (the default) sends each launch; "chained" links their QMDs.
+            dispatch: "v1" (the default) waits after each launch. "graph" waits only where the launches'
+                effects need it, and "chained" links every QMD to the next.
             size_limit: tables that would pass this many bytes are refused before any is allocated.
         """
         return realize(self.bind(target, layout, size_limit=size_limit), dispatch, size_limit=size_limit)

@@ -1,33 +1,20 @@
-"""Launch schedules. A launch holds only a kernel and its arguments, so a schedule suits any target."""
+"""Schedules, and the ways of putting them together."""
 
 from __future__ import annotations
 
-import struct
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias
 
-from wholeprog.dsl.algebra import Index, Sum
-from wholeprog.dsl.arguments import (
-    POINTER_BYTES,
-    Extras,
-    Varying,
-    check_pointer,
-    describe,
-    encode,
-    quick_packers,
-)
 from wholeprog.dsl.buffers import Buffer, View
-from wholeprog.dsl.expressions import Expression, Requirement
-from wholeprog.encoding.targets import MAX_BLOCK, MAX_GRID, Target
-from wholeprog.errors import PlanError, PlanWarning
-from wholeprog.plan.templates import checked_extents, checked_grouping
-from wholeprog.plan.trees import checked_nesting, checked_parts
-from wholeprog.plan.values import DType
-from wholeprog.regions.kernel import KernelImage, Parameter
-from wholeprog.validation import checked_identity, checked_integer
+from wholeprog.dtypes import is_integer
+from wholeprog.encoding.targets import Target
+from wholeprog.errors import PlanError
+from wholeprog.plan.algebra import Index, Sum
+from wholeprog.plan.expressions import Expression, PassIndex, Requirement
+from wholeprog.plan.trees import checked_nesting, checked_parts, flattened
 
-_MAX_GRID_X = MAX_GRID[0]
+# What a step may name: each gives a plan buffers, scalars or requirements.
+Mention: TypeAlias = View | Sum | Requirement
 
 
 class Schedule:
@@ -46,171 +33,165 @@ class Schedule:
     def __repr__(self) -> str:
         return f"<schedule of {self.launch_count} launches>"
 
-
-class Launchable(Protocol):
-    """What a launch needs of a `wp.Kernel`. `_forms` is where launches keep what they have checked."""
-
-    name: str
-    _forms: dict[object, Form]
-
     @property
-    def parameters(self) -> tuple[Parameter, ...]: ...
+    def children(self) -> tuple[Schedule, ...]:
+        """The schedules directly inside it."""
+        return ()
 
-    def image(self, target: str | Target) -> KernelImage: ...
+    def mentions(self) -> Iterable[Mention]:
+        """What the step itself names, apart from its children."""
+        raise PlanError(f"the schedule holds a {type(self).__name__}, which is no kind of step")
 
-
-class Form:
-    """A kernel with one block and shared size. Its launches share a region, and the work of checking."""
-
-    def __init__(self, kernel: Launchable, block: Any, shared: Any, grouping: dict[str, Any]) -> None:
-        self.kernel = kernel
-        self.grouping = grouping  # the template's fields for clusters and cooperation, if they were given
-        self.block = checked_extents(block, MAX_BLOCK, f"the block of {kernel.name}")
-        self.shared = checked_integer(shared, f"the dynamic shared size of {kernel.name}", 0)
-        self.parameters = kernel.parameters
-        self.packers = [quick_packers(parameter) for parameter in self.parameters]
-        self.pointees: list[DType | None] = [None] * len(self.parameters)  # the last dtype that each accepted
-
-    def argument_name(self, position: int) -> str:
-        name = self.parameters[position].name
-        return f"argument {position}{f' ({name})' if name else ''} of {self.kernel.name}"
+    def renamed(self, name: str) -> Schedule:
+        """A copy in which every launch has this name."""
+        raise PlanError(f"the schedule holds a {type(self).__name__}, which is no kind of step")
 
 
-class Launch(Schedule):
-    """One launch of a kernel, with its arguments checked and packed.
-
-    Attributes:
-        values: each argument's constant bytes; a pointer's are its offset in its buffer.
-        pointers: the argument, the offset in it, and the buffer of each pointer, all in one flat tuple. The
-            fewer objects a launch holds, the less the garbage collector has to scan.
-    """
-
-    __slots__ = ("form", "grid", "name", "pointers", "requirements", "values", "varying")
-    launch_count = 1
-    nesting = 0
-
-    form: Form
-    name: str
-    grid: tuple[int, int, int]
-    values: tuple[bytes, ...]
-    pointers: tuple[Any, ...]
-    varying: Sequence[Varying]
-    requirements: Sequence[Requirement]
-
-    def each_pointer(self) -> Iterator[tuple[int, int, Buffer]]:
-        return zip(self.pointers[::3], self.pointers[1::3], self.pointers[2::3], strict=True)
-
-
-def launch(
-    kernel: Launchable,
-    args: Sequence[Any],
-    grid: Any,
-    block: Any,
-    shared: Any,
-    name: str | None,
-    cluster: Any = None,
-    cooperative: bool | None = None,
-) -> Launch:
-    """Plans hold thousands of these, so usual arguments take a short path. The rest go to `encode`."""
-    made = Launch()
-    made.form = form = _form(kernel, block, shared, cluster, cooperative)
-    made.name = kernel.name if name is None else checked_identity(name, f"a launch of {kernel.name}")
-    if type(grid) is int and 0 < grid <= _MAX_GRID_X:
-        made.grid = (grid, 1, 1)
-    else:
-        made.grid = checked_extents(grid, MAX_GRID, f"the grid of {kernel.name}")
-    if len(args) != len(form.parameters):
-        wanted = ", ".join(
-            f"{each.name}: {describe(each)}" if each.name else describe(each) for each in form.parameters
-        )
-        raise PlanError(
-            f"{kernel.name} takes {len(form.parameters)} arguments ({wanted}), and was given {len(args)}"
-        )
-
-    values: list[bytes] = []
-    pointers: list[Any] = []
-    extras = None
-    for position, value in enumerate(args):
-        try:
-            if pack := form.packers[position].get(type(value)):
-                try:
-                    values.append(pack(value))
-                    continue
-                except (struct.error, OverflowError):
-                    pass
-            elif isinstance(value, View) and type(value.start) is int and not value.requirements:
-                if value.dtype is not form.pointees[position]:
-                    doubts = check_pointer(value, form.parameters[position])
-                    form.pointees[position] = None if doubts else value.dtype
-                    _warn(doubts, form, position)
-                values.append(value.start.to_bytes(POINTER_BYTES, "little"))
-                pointers += position, 0, value.buffer
-                continue
-            extras = extras or Extras(pointers)
-            values.append(encode(value, form.parameters[position], position, extras))
-            _warn(extras.doubts, form, position)
-        except PlanError as error:
-            raise PlanError(f"{form.argument_name(position)}: {error}") from None
-    made.values, made.pointers = tuple(values), tuple(pointers)
-    made.varying, made.requirements = (extras.varying, extras.requirements) if extras else ((), ())
-    return made
-
-
-def _warn(doubts: list[str], form: Form, position: int) -> None:
-    """Turn doubts into warnings at the user's call of `kernel.launch`."""
-    while doubts:
-        warnings.warn(f"{form.argument_name(position)}: {doubts.pop(0)}", PlanWarning, stacklevel=4)
-
-
-def _form(kernel: Launchable, block: Any, shared: Any, cluster: Any, cooperative: Any) -> Form:
-    # 256.0 and True equal integers as keys, so anything but plain integers is checked first.
-    if type(block) is not int or type(shared) is not int:
-        block = checked_extents(block, MAX_BLOCK, f"the block of {kernel.name}")
-        shared = checked_integer(shared, f"the dynamic shared size of {kernel.name}", 0)
-    plain = cluster is None and cooperative is None
-    grouping = {} if plain else checked_grouping(cluster, cooperative, kernel.name)
-    key = (block, shared) if plain else (block, shared, *grouping.values())
-    form = kernel._forms.get(key)
-    if form is None:
-        form = kernel._forms[key] = Form(kernel, block, shared, grouping)
-    return form
-
-
-class Ordered(Schedule):
+class _Joint(Schedule):
     __slots__ = ("launch_count", "nesting", "parts")
+    parts: tuple[Schedule, ...]
 
     def __init__(self, parts: tuple[Schedule, ...]) -> None:
         self.parts = parts
         self.launch_count = sum([part.launch_count for part in parts])
         self.nesting = max([part.nesting for part in parts], default=0)
 
+    @property
+    def children(self) -> tuple[Schedule, ...]:
+        return self.parts
 
-class Branches(Schedule):
-    __slots__ = ("launch_count", "nesting", "parts")
+    def mentions(self) -> Iterable[Mention]:
+        return ()
+
+    def renamed(self, name: str) -> Schedule:
+        return type(self)(tuple(part.renamed(name) for part in flattened(self, type(self))))
+
+
+class Ordered(_Joint):
+    """Parts that run one after another."""
+
+    __slots__ = ()
+
+
+class Branches(_Joint):
+    """Parts that may overlap."""
+
+    __slots__ = ()
 
     def __init__(self, parts: tuple[Schedule, ...]) -> None:
-        self.parts = parts
-        self.launch_count = sum([part.launch_count for part in parts])
+        super().__init__(parts)
         deepest = max([part.nesting + (type(part) is not Branches) for part in parts], default=0)
         self.nesting = checked_nesting(deepest)
 
 
 class Repetition(Schedule):
-    __slots__ = ("body", "index", "launch_count", "nesting")
+    """A repeat. One that is decided at run time, and ignores its index, is `replayed`: it is stored once."""
 
-    def __init__(self, index: Index, body: Schedule) -> None:
-        self.index, self.body = index, body
-        self.launch_count = index.count * body.launch_count
+    __slots__ = ("body", "index", "launch_count", "nesting", "replayed", "until")
+
+    def __init__(self, index: PassIndex, body: Schedule, until: View | None = None) -> None:
+        self.index, self.body, self.until = index, body, until
+        self.replayed = (until is not None or index.index.limit is not None) and not _uses(body, index.index)
+        each_pass = body.launch_count and body.launch_count + (until is not None)
+        self.launch_count = each_pass * (min(index.index.count, 1) if self.replayed else index.index.count)
         self.nesting = checked_nesting(body.nesting + 1)
+
+    @property
+    def children(self) -> tuple[Schedule, ...]:
+        return (self.body,)
+
+    def mentions(self) -> Iterable[Mention]:
+        return [each for each in (self.until, self.index.index.limit) if each is not None]
+
+    def renamed(self, name: str) -> Schedule:
+        return Repetition(self.index, self.body.renamed(name), self.until)
+
+
+class Condition(Schedule):
+    """A choice between two schedules, after the launch that reads the flag."""
+
+    __slots__ = ("body", "flag", "launch_count", "nesting", "otherwise")
+
+    def __init__(self, flag: View, body: Schedule, otherwise: Schedule) -> None:
+        self.flag, self.body, self.otherwise = flag, body, otherwise
+        launches = body.launch_count + otherwise.launch_count
+        self.launch_count = launches and 1 + launches
+        self.nesting = checked_nesting(max(body.nesting, otherwise.nesting) + 1)
+
+    @property
+    def children(self) -> tuple[Schedule, ...]:
+        return self.body, self.otherwise
+
+    def mentions(self) -> Iterable[Mention]:
+        return (self.flag,)
+
+    def renamed(self, name: str) -> Schedule:
+        return Condition(self.flag, self.body.renamed(name), self.otherwise.renamed(name))
+
+
+class ForTarget(Schedule):
+    """A schedule that is made anew for each target. `sample` is one of them, and stands for all till then."""
+
+    __slots__ = ("build", "launch_count", "nesting", "sample")
+
+    def __init__(self, build: Callable[[Target], Schedule], sample: Schedule) -> None:
+        self.build, self.sample = build, sample
+        self.launch_count, self.nesting = sample.launch_count, sample.nesting
+
+    @property
+    def children(self) -> tuple[Schedule, ...]:
+        return (self.sample,)
+
+    def mentions(self) -> Iterable[Mention]:
+        return ()
+
+    def renamed(self, name: str) -> Schedule:
+        return ForTarget(lambda target: self.build(target).renamed(name), self.sample)
 
 
 class Declaration(Schedule):
+    """Buffers that a plan has although no launch need name them."""
+
     __slots__ = ("buffers",)
     launch_count = 0
     nesting = 0
 
     def __init__(self, buffers: tuple[Buffer, ...]) -> None:
         self.buffers = buffers
+
+    def mentions(self) -> Iterable[Mention]:
+        return self.buffers
+
+    def renamed(self, name: str) -> Schedule:
+        return self
+
+
+def steps_within(schedule: Schedule) -> Iterator[Schedule]:
+    """Every distinct step at any depth, in order of first use."""
+    pending, seen = [schedule], set()
+    while pending:
+        if (step := pending.pop()) not in seen:
+            seen.add(step)
+            yield step
+            pending += step.children[::-1]
+
+
+def sums_in(mention: Mention) -> list[Sum]:
+    if isinstance(mention, View):
+        starts = [mention.start] if isinstance(mention.start, Sum) else []
+        return starts + [requirement.value for requirement in mention.requirements]
+    return [mention if isinstance(mention, Sum) else mention.value]
+
+
+def _uses(schedule: Schedule, index: Index) -> bool:
+    mentions = (mention for step in steps_within(schedule) for mention in step.mentions())
+    return any(index in value.indices for mention in mentions for value in sums_in(mention))
+
+
+def _checked_flag(flag: View, what: str) -> View:
+    if not (isinstance(flag, View) and flag.size == 1 and is_integer(flag.dtype)):
+        raise PlanError(f"the flag of {what} must be a view of one integer or bool, not {flag!r}")
+    return flag
 
 
 def sequence(schedules: Iterable[Schedule]) -> Schedule:
@@ -223,17 +204,38 @@ def concurrent(schedules: Iterable[Schedule]) -> Schedule:
     return Branches(checked_parts(schedules, Schedule, "wp.concurrent"))
 
 
-def repeat(count: int, body: Callable[[Expression], Schedule]) -> Schedule:
-    """`body(i)` for i from 0 to `count` - 1. The function is called once, with a symbolic index."""
-    index = Index(checked_integer(count, "a repeat's count", 0))
+def repeat(
+    count: int | Expression,
+    body: Callable[[Expression], Schedule],
+    most: int | None = None,
+    until: View | None = None,
+) -> Schedule:
+    """`body(i)` for i from 0 to `count` - 1. The function is called once, with a symbolic index.
+
+    Args:
+        count: an integer, or an expression of scalars and outer indices, which `most` must then bound.
+        until: a view of one integer or bool. The device reads it before each pass, and ends the repeat if
+            it is not zero.
+    """
+    index = PassIndex(count, most)
+    flag = None if until is None else _checked_flag(until, "until=")
     if not callable(body):
         raise PlanError(
             f"wp.repeat takes a function of the index, such as `lambda i: schedule`, not {body!r}"
         )
-    schedule = body(Expression(Sum(0, {index: 1})))
+    schedule = body(index)
     if not isinstance(schedule, Schedule):
         raise PlanError(f"the function given to wp.repeat returned {schedule!r}, and must return a schedule")
-    return Repetition(index, schedule)
+    return Repetition(index, schedule, flag)
+
+
+def when(flag: View, schedule: Schedule, otherwise: Schedule | None = None) -> Schedule:
+    """`schedule` if a flag is not zero, and `otherwise` if it is.
+
+    `flag` is a view of one integer or bool. The device reads it once, when the step is reached.
+    """
+    branches = checked_parts([schedule, Ordered(()) if otherwise is None else otherwise], Schedule, "wp.when")
+    return Condition(_checked_flag(flag, "wp.when"), *branches)
 
 
 def declare(*views: View) -> Schedule:

@@ -146,9 +146,9 @@ def _check_patch_sites(description: Description) -> None:
 
 def _check_batches(description: Description) -> None:
     count = description.batch_count
+    _require(count <= description.entry_count, "it has more batches than GPFIFO entries")
     _require(
-        sum(prod(loop.passes for loop in batch.loops) for batch in description.batches) == count,
-        "its batches do not match its GPFIFO entries",
+        description.feeds or count == description.entry_count, "its batches do not match its GPFIFO entries"
     )
     _require(description.passes and count % description.passes == 0, "its passes do not divide its batches")
     named = np.zeros(count, np.bool_)

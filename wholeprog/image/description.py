@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wholeprog.encoding.targets import Target, local_bytes_per_tpc, round_up
 from wholeprog.errors import PlanError
+from wholeprog.image.control import BatchFeed, ComputedSites, Feed, Segment
+from wholeprog.image.effects import Effects, ForkSymbol, TemporarySymbol
 from wholeprog.image.recipe import Recipe, expand
 from wholeprog.image.sites import Offsets
 from wholeprog.image.symbols import (
@@ -28,6 +31,7 @@ from wholeprog.image.symbols import (
     Variable,
 )
 from wholeprog.plan.declarations import ScalarBound, ScalarDeclaration
+from wholeprog.plan.expressions import Requirement
 from wholeprog.plan.layout import Layout
 from wholeprog.regions.kernel import SourceLine
 
@@ -59,6 +63,8 @@ class Description:
         local_bytes: the most local memory that a thread of any launch needs.
         passes: the count of the submission schedule's outermost repeat, or 1.
         residency: the cooperative launch that needs the most SMs, if there is one.
+        feeds: one for each of `batches`, unless every batch is the one GPFIFO entry with its own number.
+        effect_recipe: expands to a u32 for each launch, its index in `effects`. Version 1 files have none.
     """
 
     target: Target
@@ -82,13 +88,24 @@ class Description:
     batches: tuple[BatchSymbol, ...]
     passes: int
     residency: Residency | None = None
+    computed_sites: tuple[ComputedSites, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
+    feeds: tuple[BatchFeed, ...] = ()
+    effects: tuple[Effects, ...] = ()
+    effect_recipe: Recipe = field(default_factory=lambda: Recipe([]))
+    forks: tuple[ForkSymbol, ...] = ()
+    temporaries: tuple[TemporarySymbol, ...] = ()
 
     @property
     def launch_count(self) -> int:
         return self.label_recipe.size // LABEL_BYTES
 
-    @property
+    @cached_property
     def batch_count(self) -> int:
+        return sum(prod(loop.passes for loop in batch.loops) for batch in self.batches)
+
+    @property
+    def entry_count(self) -> int:
         return self.recipes[TableName.GPFIFO].size // GPFIFO_ENTRY_BYTES
 
     @property
@@ -118,9 +135,10 @@ class Description:
         return self.label_recipe.expanded().view(np.uint32)
 
     def label_of(self, ordinal: int) -> Label:
-        number = np.empty(LABEL_BYTES, np.uint8)
-        expand(self.label_recipe, number, ordinal * LABEL_BYTES)
-        return self.labels[int(number.view(np.uint32)[0])]
+        return self.labels[_number_at(self.label_recipe, ordinal)]
+
+    def effects_of(self, ordinal: int) -> Effects | None:
+        return self.effects[_number_at(self.effect_recipe, ordinal)] if self.effects else None
 
     def kernel_at(self, offset: int) -> KernelSymbol | None:
         """The kernel whose code holds this offset of the program table."""
@@ -128,20 +146,32 @@ class Description:
 
     @cached_property
     def entries_by_name(self) -> dict[str, Offsets]:
-        """The GPFIFO indices of each name's batches, in order."""
+        """The numbers of each name's batches, in order."""
         parts = defaultdict(list)
         for batch in self.batches:
             parts[batch.name].append(batch.entries())
         return {name: np.sort(np.concatenate(entries)) for name, entries in parts.items()}
 
     def batch_at(self, entry: int) -> tuple[BatchSymbol, int]:
-        """The batch at a GPFIFO index, and what its repeats add to its references there."""
+        """The batch with a number, and what its repeats add to its references there."""
         numbers, shifts = self._batches_by_entry
         return self.batches[numbers[entry]], int(shifts[entry])
 
+    def feed_of(self, number: int) -> tuple[Feed, int]:
+        """The entries of a batch, and what its repeats add to their GPFIFO indices."""
+        leaf = self._batches_by_entry[0][number]
+        batch = self.batches[leaf]
+        if not self.feeds:
+            return (Segment(number, batch.references),), 0
+        rest, shift = number - batch.entry, 0
+        for loop, stride in zip(batch.loops, self.feeds[leaf].strides, strict=True):
+            passes, rest = divmod(rest, loop.entry_stride)
+            shift += passes * stride
+        return self.feeds[leaf].steps, shift
+
     @cached_property
     def launch_counts(self) -> Offsets:
-        """Of the batch at each GPFIFO index."""
+        """Of each batch, counting once those that run several times, or not at all."""
         counts = np.array([sum(map(len, batch.references)) for batch in self.batches], np.int64)
         return counts[self._batches_by_entry[0]]
 
@@ -152,6 +182,12 @@ class Description:
             entries = batch.entries()
             numbers[entries], shifts[entries] = number, batch.ordinal_shifts()
         return numbers, shifts
+
+
+def _number_at(recipe: Recipe, ordinal: int) -> int:
+    number = np.empty(LABEL_BYTES, np.uint8)
+    expand(recipe, number, ordinal * LABEL_BYTES)
+    return int(number.view(np.uint32)[0])
 
 
 def source_line(kernel: KernelSymbol, pc: int) -> SourceLine | None:

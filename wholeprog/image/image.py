@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wholeprog.encoding.targets import Target
-from wholeprog.errors import Error, PlanError
+from wholeprog.errors import PlanError
 from wholeprog.image.description import SIZE_LIMIT, Description
-from wholeprog.image.recipe import Recipe, first_difference, literal
+from wholeprog.image.recipe import Recipe, literal
 from wholeprog.image.sites import Bytes, Sites
 from wholeprog.image.symbols import Anchor, TableName
 from wholeprog.image.wplan import parse_wplan, read_wplan, recipe_bytes, wplan_parts, write_wplan
@@ -29,7 +29,6 @@ class Image:
     def __init__(self, description: Description, tables: Mapping[TableName, Bytes] | None = None) -> None:
         self.description = description
         self._tables = dict(tables or {})
-        self._written = tuple(self._tables)
 
     def __repr__(self) -> str:
         return (
@@ -79,7 +78,7 @@ class Image:
         names = [name.name.lower() for name in TableName]
         if table not in names:
             raise PlanError(f"an image has no table {table!r}; it has {names}")
-        return recipe_bytes(self._publishable().recipes[names.index(table)])
+        return recipe_bytes(self.description.recipes[names.index(table)])
 
     def qmd_column(self, quantity: str) -> NDArray[np.uint64]:
         """One quantity, or one field by NVIDIA's name, of every launch's QMD, in ordinal order."""
@@ -131,19 +130,12 @@ class Image:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .wplan file. If that fails, a file already there is left whole."""
-        write_wplan(self._publishable(), path)
+        write_wplan(self.description, path)
 
     def __reduce__(self) -> tuple[Callable[[bytes, int], Image], tuple[bytes, int]]:
         """Worker processes get an image as the bytes of its file."""
-        data = b"".join(wplan_parts(self._publishable()))
+        data = b"".join(wplan_parts(self.description))
         return _from_bytes, (data, max(SIZE_LIMIT, self.description.table_bytes))
-
-    def _publishable(self) -> Description:
-        """The description, once each recipe has expanded to the table that was written without it."""
-        for name in self._written:
-            if (offset := first_difference(self.description.recipes[name], self._tables[name])) is not None:
-                raise Error(f"internal error: the {name.name.lower()} recipe is wrong at byte {offset}")
-        return self.description
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, size_limit: int = SIZE_LIMIT) -> Image:

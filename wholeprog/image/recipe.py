@@ -12,9 +12,6 @@ from numpy.typing import NDArray
 
 from wholeprog.image.sites import Bytes, Dims, Offsets, Sites
 
-_CHUNK_BYTES = 16 << 20
-_WORD_BYTES = 8
-
 
 @dataclass(frozen=True, eq=False)
 class Delta:
@@ -231,19 +228,3 @@ def _change(edit: Edit, sites: Sites, table: Bytes, values: NDArray[Any]) -> Non
         words.write(values)
     else:
         words.add(values)
-
-
-def first_difference(recipe: Recipe, table: Bytes, chunk_bytes: int = _CHUNK_BYTES) -> int | None:
-    """The first offset at which the recipe does not give the table's bytes. Only one chunk is ever held."""
-    if recipe.size != len(table):
-        return min(recipe.size, len(table))
-    chunk = np.empty(min(chunk_bytes + 2 * _WORD_BYTES, len(table)), np.uint8)
-    for start in range(0, len(table), chunk_bytes):
-        # A margin on both sides, so that a word cut by the window lies outside what is compared.
-        stop = min(start + chunk_bytes, len(table))
-        low, high = max(start - _WORD_BYTES, 0), min(stop + _WORD_BYTES, len(table))
-        expand(recipe, chunk[: high - low], low)
-        differs = chunk[start - low : stop - low] != table[start:stop]
-        if differs.any():
-            return start + int(differs.argmax())
-    return None

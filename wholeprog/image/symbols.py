@@ -173,7 +173,7 @@ class BatchSymbol:
     """A batch on the first pass of the repeats round it, which are given outermost first.
 
     Attributes:
-        entry: its index in the GPFIFO table.
+        entry: its number among the batches, which under the v1 protocol is its index in the GPFIFO table.
         profile: the semaphore offset of ordinal 0's timestamp, if it is profiled.
     """
 

@@ -17,6 +17,7 @@ from wholeprog.errors import FileError
 from wholeprog.image.description import Description
 from wholeprog.image.symbols import Residency
 from wholeprog.image.wplan_layout import BLOB, TEXT, list_of
+from wholeprog.image.wplan_steps import STEPS, steps_fields, with_steps
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ EXTENSIONS = {
             description, residency=Residency(fields.source, fields.blocks, fields.blocks_per_sm)
         ),
     ),
+    "steps": Extension(STEPS, steps_fields, with_steps),
 }
 
 

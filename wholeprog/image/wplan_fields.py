@@ -74,10 +74,10 @@ def description_fields(description: Description) -> Fields:
         "scalars": [{"name": each.name, "dtype": _dtype_text(each.dtype)} for each in description.scalars],
         "bounds": [{**vars(each), "terms": _terms_fields(each.terms)} for each in description.bounds],
         "anchored_sites": [
-            {**vars(each), "sites": _sites_fields(each.sites)} for each in description.anchored_sites
+            {**vars(each), "sites": sites_fields(each.sites)} for each in description.anchored_sites
         ],
         "scalar_sites": [
-            {**vars(each), "sites": _sites_fields(each.sites), "terms": _terms_fields(each.terms)}
+            {**vars(each), "sites": sites_fields(each.sites), "terms": _terms_fields(each.terms)}
             for each in description.scalar_sites
         ],
     }
@@ -125,23 +125,23 @@ def description_from(fields: Any, contents: memoryview) -> Description:
         ),
         anchored_sites=tuple(
             AnchoredSites(
-                TableName(each.table), _sites(each.sites), each.size, each.anchor, each.shift, each.scale
+                TableName(each.table), sites_from(each.sites), each.size, each.anchor, each.shift, each.scale
             )
             for each in fields.anchored_sites
         ),
         scalar_sites=tuple(
-            ScalarSites(TableName(each.table), _sites(each.sites), each.size, _terms(each.terms))
+            ScalarSites(TableName(each.table), sites_from(each.sites), each.size, _terms(each.terms))
             for each in fields.scalar_sites
         ),
     )
 
 
-def _sites_fields(sites: Sites) -> Fields:
+def sites_fields(sites: Sites) -> Fields:
     dims = [{"count": count, "stride": stride} for count, stride in sites.dims]
     return {"gaps": np.diff(sites.starts, prepend=0).astype("<i8").tobytes(), "dims": dims}
 
 
-def _sites(fields: Any) -> Sites:
+def sites_from(fields: Any) -> Sites:
     return Sites(
         np.cumsum(np.frombuffer(fields.gaps, "<i8")), tuple((dim["count"], dim.stride) for dim in fields.dims)
     )
@@ -205,11 +205,11 @@ def _edit_fields(edit: Edit) -> Fields:
             rest = {"columns": edit.rows.shape[1], "rows": edit.rows.astype(f"<u{edit.size}").tobytes()}
             if isinstance(edit, SomeFrames):
                 kind, rest["passes"] = layout.SOME_FRAMES, edit.passes.astype("<i8").tobytes()
-    return {"kind": kind, "size": edit.size, "sites": _sites_fields(edit.sites), "rest": rest}
+    return {"kind": kind, "size": edit.size, "sites": sites_fields(edit.sites), "rest": rest}
 
 
 def _edit(fields: Any) -> Edit:
-    sites, size, rest = _sites(fields.sites), fields.size, fields.rest
+    sites, size, rest = sites_from(fields.sites), fields.size, fields.rest
     if size not in PART_SIZES:
         raise ValueError(f"a recipe edits words of {size} bytes")
     match fields.kind:

@@ -49,7 +49,7 @@ BLOB = Prefixed(VarInt, GreedyBytes)
 _TERMS = list_of(Struct("name" / TEXT, "factor" / ZigZag))
 
 # `gaps` holds i64s: the first start, then each start less the one before.
-_SITES = Struct("gaps" / BLOB, "dims" / list_of(Struct("count" / VarInt, "stride" / VarInt)))
+SITES = Struct("gaps" / BLOB, "dims" / list_of(Struct("count" / VarInt, "stride" / VarInt)))
 
 DELTA, SHIFT, FRAMES, SOME_FRAMES = 1, 2, 3, 4
 _EDITS = {
@@ -58,9 +58,7 @@ _EDITS = {
     FRAMES: Struct("columns" / VarInt, "rows" / BLOB),  # each value is `size` bytes
     SOME_FRAMES: Struct("columns" / VarInt, "rows" / BLOB, "passes" / BLOB),  # each pass is an i64
 }
-_EDIT = Struct(
-    "kind" / Int8ul, "size" / Int8ul, "sites" / _SITES, "rest" / Switch(this.kind, _EDITS, Refused)
-)
+_EDIT = Struct("kind" / Int8ul, "size" / Int8ul, "sites" / SITES, "rest" / Switch(this.kind, _EDITS, Refused))
 
 LITERAL, ZEROS, REPEATED, EXCERPT = 1, 2, 3, 4
 _INNER = LazyBound(lambda: RECIPE)
@@ -109,7 +107,7 @@ _BATCH = Struct(
     "profile" / If(this.profiled, VarInt),
     "loops" / list_of(_BATCH_LOOP),
 )
-_PLACE = ("table" / Int8ul, "size" / Int8ul, "sites" / _SITES)
+_PLACE = ("table" / Int8ul, "size" / Int8ul, "sites" / SITES)
 
 _VERSION_1 = (
     "target" / TEXT,

@@ -21,7 +21,8 @@ from numpy.typing import DTypeLike
 
 from wholeprog.compiler.builders import MAIN_TARGETS
 from wholeprog.compiler.sources import read_file
-from wholeprog.dsl.schedule import Branches, Launch, Ordered, Repetition, Schedule
+from wholeprog.dsl.launches import Launch
+from wholeprog.dsl.schedule import Schedule, steps_within
 from wholeprog.encoding.targets import Target, find_target
 from wholeprog.errors import PlanError, PlanWarning
 from wholeprog.kernels import stored
@@ -136,15 +137,6 @@ def _offered(entries: Iterable[Entry], dtypes: Iterable[DTypeLike] | None) -> It
 
 
 def launched_variants(schedule: Schedule) -> Iterator[Variant]:
-    pending, seen = [schedule], set()
-    while pending:
-        part = pending.pop()
-        if id(part) in seen:
-            continue
-        seen.add(id(part))
-        if isinstance(part, Ordered | Branches):
-            pending += part.parts
-        elif isinstance(part, Repetition):
-            pending.append(part.body)
-        elif isinstance(part, Launch) and (variant := variant_of(part.form.kernel)):
+    for part in steps_within(schedule):
+        if isinstance(part, Launch) and (variant := variant_of(part.form.kernel)):
             yield variant

@@ -1,6 +1,8 @@
 """The typed plan, for compilers that emit plans. `wholeprog.realize.realize` turns one into an image."""
 
 from wholeprog.plan.declarations import BufferDeclaration, ScalarBound, ScalarDeclaration
+from wholeprog.plan.effects import Effect, Span, Use
+from wholeprog.plan.expressions import PassIndex
 from wholeprog.plan.iterations import (
     Adjustment,
     Affine,
@@ -19,6 +21,7 @@ from wholeprog.plan.layout import Layout
 from wholeprog.plan.parameters import (
     Patch,
     argument_offset,
+    computed_patch,
     f32_patch,
     pointer_patch,
     scalar_patch,
@@ -27,6 +30,7 @@ from wholeprog.plan.parameters import (
     u32_patch,
 )
 from wholeprog.plan.plan import Expected, TypedPlan, place
+from wholeprog.plan.steps import Copy, Fill, Indirect, Replay, When
 from wholeprog.plan.submissions import (
     AppendBatches,
     Batch,
@@ -49,9 +53,13 @@ __all__ = [
     "Column",
     "Concurrent",
     "CopiesOf",
+    "Copy",
+    "Effect",
     "Empty",
     "EveryBlock",
     "Expected",
+    "Fill",
+    "Indirect",
     "Iteration",
     "LaunchSchedule",
     "LaunchTemplate",
@@ -59,19 +67,25 @@ __all__ = [
     "NoBatches",
     "One",
     "OneBatch",
+    "PassIndex",
     "Patch",
     "Profiled",
     "QuotientRemainder",
     "Repeat",
     "RepeatBatches",
+    "Replay",
     "ScalarBound",
     "ScalarDeclaration",
     "Scope",
+    "Span",
     "SubmissionSchedule",
     "Table",
     "TypedPlan",
     "Unchanged",
+    "Use",
+    "When",
     "argument_offset",
+    "computed_patch",
     "f32_patch",
     "place",
     "pointer_patch",

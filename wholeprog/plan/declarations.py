@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.dtypes import DType, checked_dtype, is_float, is_integer
+from wholeprog.dtypes import DType, checked_dtype, integer_range, is_float, is_integer
 from wholeprog.errors import PlanError
 from wholeprog.plan.values import byte_view, converted
 from wholeprog.validation import checked_identity, checked_integer
@@ -35,6 +35,7 @@ class BufferDeclaration:
         contents: a private read-only copy of `init`, or None if it starts as zeros or must be supplied.
         fill: one element's bytes, where `init` is a number. `contents` then repeats it, and takes no room.
         scratch: it holds only intermediate results, so `run` does not read it back.
+        temporary: it holds a value only from its first use to its last, and shares memory with others.
     """
 
     name: str
@@ -44,8 +45,18 @@ class BufferDeclaration:
     fill: bytes
     required: bool
     scratch: bool
+    temporary: bool
 
-    def __init__(self, name: str, dtype: Any, shape: Any, init: Any = 0, *, scratch: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        dtype: Any,
+        shape: Any,
+        init: Any = 0,
+        *,
+        scratch: bool = False,
+        temporary: bool = False,
+    ) -> None:
         what = f"buffer {checked_identity(name, 'a buffer')!r}"
         dtype, shape = checked_dtype(dtype, what), checked_shape(shape, what)
         contents, fill = None, b""
@@ -62,6 +73,8 @@ class BufferDeclaration:
                         f"the host has no room for the {size:,} bytes of the init of {what}"
                     ) from error
                 fill = b"" if array.ndim else array.tobytes()
+        if temporary and (init is None or contents is not None):
+            raise PlanError(f"{what} is a temporary, which starts with no value, so it takes no init")
         vars(self).update(
             name=name,
             dtype=dtype,
@@ -69,7 +82,8 @@ class BufferDeclaration:
             contents=contents,
             fill=fill,
             required=init is None,
-            scratch=scratch,
+            scratch=scratch or temporary,
+            temporary=temporary,
         )
 
     @property
@@ -88,17 +102,36 @@ class BufferDeclaration:
 
 @dataclass(frozen=True, init=False)
 class ScalarDeclaration:
-    """A number that is supplied at run time."""
+    """A number that is supplied at run time.
+
+    Attributes:
+        least: an integer's least value, and `most` its greatest. For a float they bound its bits.
+    """
 
     name: str
     dtype: DType
+    least: int
+    most: int
 
-    def __init__(self, name: str, dtype: Any) -> None:
+    def __init__(self, name: str, dtype: Any, *, least: int | None = None, most: int | None = None) -> None:
         what = f"scalar {checked_identity(name, 'a scalar')!r}"
         dtype = checked_dtype(dtype, what)
         if not (is_integer(dtype) or is_float(dtype)) or dtype.itemsize > 8:
             raise PlanError(f"{what} is {dtype}; a scalar is an integer or a float of at most 8 bytes")
-        vars(self).update(name=name, dtype=dtype)
+        if is_float(dtype) and (least, most) != (None, None):
+            raise PlanError(f"{what} is {dtype}, and only an integer takes least= and most=")
+        low, high = integer_range(dtype) if is_integer(dtype) else (0, (1 << 8 * dtype.itemsize) - 1)
+        low = low if least is None else checked_integer(least, f"least= of {what}", low, high)
+        high = high if most is None else checked_integer(most, f"most= of {what}", low, high)
+        vars(self).update(name=name, dtype=dtype, least=low, most=high)
+
+    @property
+    def narrowed(self) -> bool:
+        """Whether it may take only some of its dtype's values."""
+        return is_integer(self.dtype) and (self.least, self.most) != integer_range(self.dtype)
+
+    def __str__(self) -> str:
+        return f"{self.dtype} from {self.least} to {self.most}" if self.narrowed else str(self.dtype)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,9 @@ import numpy as np
 
 from wholeprog.encoding.targets import MAX_BANK_BYTES, Target, find_target
 from wholeprog.errors import PlanError
+from wholeprog.plan.algebra import Sum
 from wholeprog.plan.declarations import Terms
+from wholeprog.plan.expressions import Expression, Requirement, bits_of, required_range
 from wholeprog.plan.values import converted
 from wholeprog.validation import checked_integer
 
@@ -33,6 +35,15 @@ def checked_bits(value: int, size: int, what: str) -> int:
     return checked_integer(value, what, -limit // 2, limit - 1) % limit
 
 
+class ComputedWord(NamedTuple):
+    """A word to which the launcher adds an expression, once the scalars meet the requirements."""
+
+    offset: int
+    size: int
+    value: Sum
+    requirements: tuple[Requirement, ...] = ()
+
+
 @dataclass(frozen=True)
 class Patch:
     """A value for one word, or for an aligned part of one.
@@ -40,6 +51,7 @@ class Patch:
     Attributes:
         buffer: makes the word a pointer, `value` bytes into that buffer. Only such pointers relocate.
         scalars: run-time scalars whose values, each times its factor, are added to `value`.
+        computed: an expression that the launcher works out and adds. `computed_patch` gives one.
     """
 
     offset: int
@@ -47,6 +59,7 @@ class Patch:
     size: int = WORD_BYTES
     buffer: str | None = None
     scalars: Terms = ()
+    computed: ComputedWord | None = None
 
     def __post_init__(self) -> None:
         offset, size = checked_part(self.offset, self.size, "a patch")
@@ -98,6 +111,22 @@ def scalar_patch(offset: int, scalars: str | Mapping[str, int], size: int, const
     return Patch(offset, constant, size, scalars=terms)
 
 
+def computed_patch(
+    offset: int, value: Expression, size: int = WORD_BYTES, constant: int = 0, buffer: str | None = None
+) -> Patch:
+    """`constant` plus any expression of scalars and pass indices. With `buffer`, it is a pointer into that.
+
+    An expression that does not fit `size` bytes, signed or unsigned, is refused.
+    """
+    offset, size = checked_part(offset, size, "a patch")
+    if not isinstance(value, Expression):
+        raise PlanError(f"the computed patch at {offset:#x} takes an expression, not {value!r}")
+    word, least, most = bits_of(value), -(1 << 8 * size - 1), (1 << 8 * size) - 1
+    fits = least <= word.loose_bounds[0] and word.loose_bounds[1] <= most
+    requirements = () if fits else required_range(word, least, most, f"the {size}-byte word at {offset:#x}")
+    return Patch(offset, constant, size, buffer, computed=ComputedWord(offset, size, word, requirements))
+
+
 def _u32(value: int) -> int:
     return checked_integer(value, "a u32", 0, 0xFFFF_FFFF)
 
@@ -121,10 +150,12 @@ class ParameterBlock(NamedTuple):
     pointers: tuple[tuple[int, str], ...] = ()
     runtime: tuple[RuntimeWord, ...] = ()
     spans: tuple[tuple[int, int], ...] = ()
+    computed: tuple[ComputedWord, ...] = ()
 
     def changed_at_load(self) -> list[tuple[int, int]]:
         """The offset and size of each word that the launcher adds an address or a scalar to."""
-        return [(offset, WORD_BYTES) for offset, _ in self.pointers] + [word[:2] for word in self.runtime]
+        words = [(word.offset, word.size) for word in self.runtime] + [word[:2] for word in self.computed]
+        return [(offset, WORD_BYTES) for offset, _ in self.pointers] + words
 
 
 def parameter_block(patches: Iterable[Patch]) -> ParameterBlock:
@@ -148,4 +179,5 @@ def parameter_block(patches: Iterable[Patch]) -> ParameterBlock:
             RuntimeWord(patch.offset, patch.size, patch.scalars) for patch in patches if patch.scalars
         ),
         spans=tuple((patch.offset, patch.size) for patch in patches),
+        computed=tuple(patch.computed for patch in patches if patch.computed),
     )

@@ -9,6 +9,7 @@ from wholeprog.dtypes import is_integer
 from wholeprog.encoding.targets import Target, find_target
 from wholeprog.errors import PlanError
 from wholeprog.plan.declarations import BufferDeclaration, ScalarBound, ScalarDeclaration
+from wholeprog.plan.expressions import Requirement
 from wholeprog.plan.launches import LaunchSchedule
 from wholeprog.plan.layout import DEFAULT_PROGRAM_BASE, Layout
 from wholeprog.plan.submissions import SubmissionSchedule
@@ -49,6 +50,7 @@ class TypedPlan:
     buffers: tuple[BufferDeclaration, ...]
     scalars: tuple[ScalarDeclaration, ...]
     bounds: tuple[ScalarBound, ...]
+    requirements: tuple[Requirement, ...]
     expected: Expected
     allow_unsubmitted: bool
 
@@ -63,6 +65,7 @@ class TypedPlan:
         buffers: Iterable[BufferDeclaration] = (),
         scalars: Iterable[ScalarDeclaration] = (),
         bounds: Iterable[ScalarBound] = (),
+        requirements: Iterable[Requirement] = (),
         expected: Expected | None = None,
         allow_unsubmitted: bool = False,
     ) -> None:
@@ -79,6 +82,7 @@ class TypedPlan:
             buffers=checked_parts(buffers, BufferDeclaration, "buffers="),
             scalars=checked_parts(scalars, ScalarDeclaration, "scalars="),
             bounds=checked_parts(bounds, ScalarBound, "bounds="),
+            requirements=checked_parts(requirements, Requirement, "requirements="),
             expected=expected or Expected(),
             allow_unsubmitted=allow_unsubmitted,
         )
@@ -93,6 +97,11 @@ class TypedPlan:
             seen.add(name)
         if strangers := sorted(self.layout.buffers.keys() - set(buffers)):
             raise PlanError(f"the layout places buffer {strangers[0]!r}, which the plan does not have")
+        for buffer in self.buffers:
+            if buffer.temporary and buffer.name in self.layout.buffers:
+                raise PlanError(
+                    f"the layout places buffer {buffer.name!r}, a temporary, which shares its memory"
+                )
         integers = {scalar.name for scalar in self.scalars if is_integer(scalar.dtype)}
         for name, _ in (term for bound in self.bounds for term in bound.terms):
             if name not in integers:

@@ -8,10 +8,16 @@ from typing import Any
 
 from wholeprog.encoding.targets import MAX_BANK_BYTES, MAX_BLOCK, MAX_GRID, round_up
 from wholeprog.errors import PlanError
+from wholeprog.plan.algebra import Sum
+from wholeprog.plan.effects import Effect
+from wholeprog.plan.expressions import Expression, Requirement, as_sum, required_range
 from wholeprog.plan.parameters import ParameterBlock, Patch, parameter_block
+from wholeprog.plan.trees import checked_parts
 from wholeprog.validation import checked_identity, checked_integer
 
 BANK_GRANULE = 16
+
+VaryingGrid = tuple[tuple[int, Sum], ...]
 
 
 def checked_extents(extents: Any, limits: tuple[int, int, int], what: str) -> tuple[int, int, int]:
@@ -26,6 +32,22 @@ def checked_extents(extents: Any, limits: tuple[int, int, int], what: str) -> tu
     return x, y, z
 
 
+def checked_grid(grid: Any, what: str) -> tuple[tuple[int, int, int], VaryingGrid]:
+    """The constant sizes, with 1 for each that is an expression, and those expressions by their axes."""
+    sizes = tuple(grid) if isinstance(grid, tuple | list) else (grid,)
+    constant = checked_extents(
+        [1 if isinstance(size, Expression) else size for size in sizes], MAX_GRID, what
+    )
+    varying = tuple((axis, as_sum(size)) for axis, size in enumerate(sizes) if isinstance(size, Expression))
+    grid_requirements(varying, what)
+    return constant, varying
+
+
+def grid_requirements(varying: VaryingGrid, what: str) -> list[Requirement]:
+    ranges = (required_range(size, 0, MAX_GRID[axis], f"{'xyz'[axis]} of {what}") for axis, size in varying)
+    return [requirement for each in ranges for requirement in each]
+
+
 def checked_grouping(cluster: Any, cooperative: Any, what: str) -> dict[str, Any]:
     """A template's `cluster` and `cooperative` fields, which say how its blocks work together."""
     if not isinstance(cooperative, bool | None):
@@ -36,7 +58,9 @@ def checked_grouping(cluster: Any, cooperative: Any, what: str) -> dict[str, Any
 
 @dataclass(frozen=True, eq=False, init=False)
 class LaunchTemplate:
-    """Code address, prefetch size, block X, registers and shared memory come from the region after placement,
+    """One launch, in terms of a region.
+
+    Code address, prefetch size, block X, registers and shared memory come from the region after placement,
     so they cannot go stale. A scope finds a template by identity: pass it the same object.
 
     Attributes:
@@ -45,6 +69,8 @@ class LaunchTemplate:
         bank_extent: bytes of constant bank 0, rounded up to 16.
         cluster: the shape of its clusters, where its kernel does not fix one. `grid` still counts blocks.
         cooperative: whether all its blocks must be resident at once. None leaves that to its kernel's code.
+        varying_grid: the axis and value of each size that was given as an expression. `grid` has 1 there.
+        effects: promises of what it touches. A pointer with none touches its whole buffer.
     """
 
     source: str
@@ -55,19 +81,22 @@ class LaunchTemplate:
     parameters: ParameterBlock
     cluster: tuple[int, int, int] | None = None
     cooperative: bool | None = None
+    varying_grid: VaryingGrid = ()
+    effects: tuple[Effect, ...] = ()
 
     def __init__(
         self,
         source: str,
         region: int,
         *,
-        grid: int | tuple[int, ...],
+        grid: int | Expression | tuple[int | Expression, ...],
         bank_extent: int,
         patches: Iterable[Patch] = (),
         block_y: int = 1,
         block_z: int = 1,
         cluster: int | tuple[int, ...] | None = None,
         cooperative: bool | None = None,
+        effects: Iterable[Effect] = (),
     ) -> None:
         what = f"launch {checked_identity(source, 'a launch')!r}"
         extent = checked_integer(bank_extent, f"the bank extent of {what}", 1, MAX_BANK_BYTES)
@@ -75,23 +104,30 @@ class LaunchTemplate:
         parameters = parameter_block(patches)
         if (end := parameters.start + len(parameters.data)) > extent:
             raise PlanError(f"a patch of {what} ends at {end:#x}, past the bank's extent of {extent:#x}")
+        sizes, varying = checked_grid(grid, f"the grid of {what}")
         vars(self).update(
             source=source,
             region=checked_integer(region, f"the region address of {what}"),
-            grid=checked_extents(grid, MAX_GRID, f"the grid of {what}"),
+            grid=sizes,
+            varying_grid=varying,
+            effects=checked_parts(effects, Effect, "effects="),
             block_yz=checked_extents((1, block_y, block_z), MAX_BLOCK, f"the block of {what}")[1:],
             bank_extent=extent,
             parameters=parameters,
             **checked_grouping(cluster, cooperative, what),
         )
 
-    def with_patches(self, patches: Iterable[Patch], source: str | None = None) -> LaunchTemplate:
-        """The same launch with other parameters."""
+    def with_patches(
+        self, patches: Iterable[Patch], source: str | None = None, effects: Iterable[Effect] = ()
+    ) -> LaunchTemplate:
+        """The same launch with other parameters. Promises about the old ones do not carry over."""
+        varying = {axis: Expression(size) for axis, size in self.varying_grid}
         block_y, block_z = self.block_yz
         return LaunchTemplate(
             source or self.source,
             self.region,
-            grid=self.grid,
+            grid=tuple(varying.get(axis, size) for axis, size in enumerate(self.grid)),
+            effects=effects,
             bank_extent=self.bank_extent,
             patches=patches,
             block_y=block_y,
@@ -101,7 +137,7 @@ class LaunchTemplate:
         )
 
 
-def checked_elsewhere(**fields: Any) -> LaunchTemplate:
+def checked_elsewhere(fields: dict[str, Any]) -> LaunchTemplate:
     """A template of fields that the caller has checked. The DSL checks a launch where it is written."""
     template = object.__new__(LaunchTemplate)
     object.__setattr__(template, "__dict__", fields)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -12,8 +12,10 @@ from wholeprog.validation import checked_integer
 
 # Of repeats and the like. It keeps recursion shallow, and a repeat's passes within numpy's 64 dimensions.
 MAX_NESTING = 48
+MAX_REPEAT_DEPTH = MAX_NESTING + 6  # in a table, where batches and launches both repeat
 
 Node = TypeVar("Node")
+Result = TypeVar("Result")
 
 
 def flattened(root: Node, joint: Any) -> list[Node]:
@@ -31,13 +33,21 @@ def flattened(root: Node, joint: Any) -> list[Node]:
     return found
 
 
+def walk(root: Any, joint: type, handlers: Mapping[type, Callable[[Any], Result]]) -> list[Result]:
+    """What each step's handler gives, left to right. A kind of step that has no handler is refused."""
+    nodes = flattened(root, joint)
+    if strangers := set(map(type, nodes)) - handlers.keys():
+        raise PlanError(f"the schedule holds a {strangers.pop().__name__}, which is no kind of step")
+    return [handlers[type(node)](node) for node in nodes]
+
+
 def checked_parts(parts: Iterable[Any], kind: type[Node], what: str) -> tuple[Node, ...]:
     if not isinstance(parts, Iterable):
         raise PlanError(f"{what} takes a list of schedules, not {parts!r}")
     members = tuple(parts)
-    for member in members:
-        if not isinstance(member, kind):
-            raise PlanError(f"{what} takes a {kind.__name__}, not {member!r}")
+    if not all(issubclass(each, kind) for each in set(map(type, members))):
+        stranger = next(member for member in members if not isinstance(member, kind))
+        raise PlanError(f"{what} takes a {kind.__name__}, not {stranger!r}")
     return members
 
 

@@ -140,14 +140,17 @@ class LoopEdits:
     def _in_scope(self, place: Adjustment | Column) -> list[_Copies]:
         match place.scope:
             case BlockAt(ordinal):
-                return [self._copy_at(self._loop, ordinal)]
+                leaf, copy = self._copy_at(self._loop, ordinal + (self._loop.source.until is not None))
+                if self._launches.structure.is_own(leaf):
+                    raise PlanError(f"a scope names block {ordinal} of a repeat, which is the planner's own")
+                return [(leaf, copy)]
             case CopiesOf(template):
                 if template not in self._leaves_by_template:
                     raise PlanError(
                         f"a scope names a template that is not in its repeat's body: {template!r}"
                     )
                 return [(leaf, None) for leaf in self._leaves_by_template[template]]
-        return [(leaf, None) for leaf in self._loop.leaves]
+        return [(leaf, None) for leaf in self._loop.leaves if not self._launches.structure.is_own(leaf)]
 
     @cached_property
     def _leaves_by_template(self) -> dict[LaunchTemplate, list[int]]:

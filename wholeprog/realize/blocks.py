@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import chain
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from wholeprog.encoding.bank0 import header_bytes, header_offsets
 from wholeprog.errors import PlanError
-from wholeprog.image.recipe import Edit, Excerpt, Recipe, Shift, apply_edit, delta
+from wholeprog.image.recipe import Edit, Excerpt, Recipe, Shift, delta
 from wholeprog.image.sites import Bytes, Offsets, Sites
 from wholeprog.image.symbols import Anchor, AnchoredSites, ScalarSites
+from wholeprog.plan.launches import Repeat
 from wholeprog.plan.parameters import WORD_BYTES, RuntimeWord
 from wholeprog.plan.templates import LaunchTemplate
 from wholeprog.plan.values import DType, is_integer
@@ -29,58 +28,52 @@ _FIRST_GRID_ID = 1  # as the CUDA driver numbers launches
 
 
 class ParameterBlocks:
-    """Attributes:
-    records: one block for each leaf, as on the first pass and as if none spilled.
+    """The stream of parameter blocks.
+
+    Attributes:
+        records: one block for each leaf, as on the first pass and as if none spilled.
     """
 
     def __init__(self, placed: Placed) -> None:
         self._placed, self._geometry = placed, placed.geometry
         self._launches = launches = placed.geometry.launches
         self._stream, self._row = launches.blocks, placed.target.bank0
-        self._shifts = np.array([kind.shift for kind in launches.kinds], np.int64)[launches.kind_numbers]
-        self._pointers = self._find_pointers()
+        self._shifts = launches.shifts
         self._edits = {
             loop: LoopEdits(launches, loop, placed.buffer_addresses).edits()
+            if isinstance(loop.source, Repeat)
+            else []
             for loop in launches.outline.loops[:-1]
         }
         self.records = self._first_pass()
 
-    def _find_pointers(self) -> tuple[Offsets, Offsets, Offsets]:
-        """The leaf, offset and anchor of every pointer that names a buffer."""
-        templates, anchors = self._launches.templates, self._placed.buffer_anchors
-        pointers = [template.parameters.pointers for template in templates]
-        leaves = np.repeat(np.arange(len(templates)), list(map(len, pointers)))
-        flat: list[Any] = list(chain.from_iterable(chain.from_iterable(pointers)))
-        try:
-            found = np.fromiter(map(anchors.__getitem__, flat[1::2]), np.int64)
-        except KeyError as error:
-            source = templates[leaves[flat[1::2].index(error.args[0])]].source
-            raise PlanError(f"launch {source!r} points into buffer {error}, which is not declared") from None
-        return leaves, np.array(flat[::2], np.int64) + self._shifts[leaves], found
-
     def _first_pass(self) -> Bytes:
-        records = np.empty(self._stream.packed[-1], np.uint8)
-        starts = self._stream.packed[:-1]
-        for kind in self._launches.kinds:
-            blocks = self._blocks_of(kind)
-            units = starts[kind.leaves, None] // BLOCK_ALIGNMENT + np.arange(
-                blocks.shape[1] // BLOCK_ALIGNMENT
-            )
-            records.reshape(-1, BLOCK_ALIGNMENT)[units.reshape(-1)] = blocks.reshape(-1, BLOCK_ALIGNMENT)
+        starts, kinds = self._stream.packed[:-1], self._launches.kinds
+        records = self._blocks_of(kinds[0]).reshape(-1) if len(kinds) == 1 else self._interleaved()
         words = records.view(np.int64)
         words[(starts + self._row.grid_id) // 8] = self._launches.ordinals.offsets + _FIRST_GRID_ID
         own = self._placed.block_base + self._row.own_address_bias
         words[(starts + self._row.own_address) // 8] = self._stream.offsets + own
-        leaves, offsets, anchors = self._pointers
-        words[(starts[leaves] + offsets) // 8] += np.array(self._placed.anchors, np.int64)[anchors]
+        leaves, offsets, buffers, names = self._launches.pointers
+        addresses = np.array([self._placed.buffer_addresses[name] for name in names], np.int64)
+        words[(starts[leaves] + offsets) // 8] += addresses[buffers]
         return records
+
+    def _interleaved(self) -> Bytes:
+        units = np.empty((self._stream.packed[-1] // BLOCK_ALIGNMENT, BLOCK_ALIGNMENT), np.uint8)
+        for kind in self._launches.kinds:
+            blocks = self._blocks_of(kind)
+            firsts = self._stream.packed[kind.leaves, None] // BLOCK_ALIGNMENT
+            units[(firsts + np.arange(blocks.shape[1] // BLOCK_ALIGNMENT)).reshape(-1)] = blocks.reshape(
+                -1, BLOCK_ALIGNMENT
+            )
+        return units.reshape(-1)
 
     def _blocks_of(self, kind: Kind) -> Bytes:
         target = self._placed.target
-        templates = [self._launches.templates[leaf] for leaf in kind.leaves.tolist()]
         first = kind.leaves[0]
-        blocks = np.zeros(
-            (len(templates), self._stream.packed[first + 1] - self._stream.packed[first]), np.uint8
+        blocks = np.empty(
+            (len(kind.leaves), self._stream.packed[first + 1] - self._stream.packed[first]), np.uint8
         )
         bank3 = self._bank3_anchor(kind)
         header = header_bytes(
@@ -92,7 +85,7 @@ class ParameterBlocks:
             cluster=kind.cluster,
             bank3_address=0 if bank3 is None else self._placed.anchors[bank3],
         )
-        blocks[:, : len(header)] = np.frombuffer(header, np.uint8)
+        blocks[:] = np.frombuffer(header.ljust(blocks.shape[1], b"\0"), np.uint8)
         for member, grids in (
             ("grid_dim", self._launches.grids),
             ("cluster_count", self._launches.cluster_grids),
@@ -102,12 +95,10 @@ class ParameterBlocks:
         for offset, shift, anchor in self._service_words(kind):
             blocks.view("<u4")[:, offset // 4] = (self._placed.anchors[anchor] >> shift) & 0xFFFF_FFFF
 
-        start = templates[0].parameters.start + kind.shift
-        data = b"".join([template.parameters.data for template in templates])
-        rows = np.frombuffer(data, np.uint8).reshape(len(templates), -1)
+        start, rows = self._launches.parameters[first].start + kind.shift, kind.rows
         if rows.size and start < len(header):
-            for template in templates:
-                _check_header_patches(template, kind)
+            for leaf in kind.leaves:
+                _check_header_patches(self._launches.templates[leaf], kind)
             start, rows = len(header), rows[:, len(header) - start :]
         blocks[:, start : start + rows.shape[1]] = rows
         return blocks
@@ -121,20 +112,6 @@ class ParameterBlocks:
     def _bank3_anchor(self, kind: Kind) -> int | None:
         section = banks_of(kind.kernel).get(_CONSTANT_DATA_BANK)
         return None if section is None else self._geometry.code.anchors[section]
-
-    def write(self, table: Bytes) -> None:
-        """Write the whole stream of blocks, with no use of the recipe."""
-        stream = self._stream
-        stream.replicate(self.records, table)
-        for loop, edits in self._edits.items():
-            outer = stream.dims(loop)[:-1]
-            for edit in edits:
-                apply_edit(edit, table, range(loop.count), stream.strides[loop], stream.starts[loop], outer)
-        words, starts = table.view(np.int64), self._launches.block_offsets // 8
-        words[self._row.grid_id // 8 :][starts] = np.arange(_FIRST_GRID_ID, _FIRST_GRID_ID + len(starts))
-        words[self._row.own_address // 8 :][starts] = (
-            self._placed.block_addresses + self._row.own_address_bias
-        )
 
     def recipes(self) -> tuple[Recipe, Recipe]:
         """Of the blocks that stay in the program table, and of those that spill."""
@@ -169,8 +146,9 @@ class ParameterBlocks:
                 yield from self._anchored(kind.leaves, self._row.bank3_address, WORD_BYTES, bank3)
             for offset, shift, anchor in self._service_words(kind):
                 yield from self._anchored(kind.leaves, offset, 4, anchor, shift)
-        leaves, offsets, anchors = self._pointers
-        for anchor, members in grouped(anchors):
+        leaves, offsets, buffers, names = self._launches.pointers
+        anchors = np.array([self._placed.buffer_anchors[name] for name in names], np.int64)
+        for anchor, members in grouped(anchors[buffers]):
             yield from self._anchored(leaves[members], offsets[members], WORD_BYTES, anchor)
 
     def _anchored(
@@ -187,8 +165,8 @@ class ParameterBlocks:
 
     def scalar_sites(self) -> Iterator[ScalarSites]:
         users: dict[RuntimeWord, list[int]] = defaultdict(list)
-        for leaf, template in enumerate(self._launches.templates):
-            for word in template.parameters.runtime:
+        for leaf in self._launches.varying:
+            for word in self._launches.parameters[leaf].runtime:
                 users[word].append(leaf)
         dtypes = {scalar.name: scalar.dtype for scalar in self._geometry.plan.scalars}
         for word, found in users.items():

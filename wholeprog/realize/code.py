@@ -23,14 +23,15 @@ class Code:
         anchors: of the sections, which follow the plan's buffers among the image's storages.
     """
 
-    def __init__(self, launches: Launches) -> None:
+    def __init__(self, launches: Launches, buffer_count: int) -> None:
         plan = launches.plan
         self.alignment = plan.layout.region_alignment or REGION_ALIGNMENT
         launched = {kind.region: kind.kernel for kind in launches.kinds}
         self.offsets: dict[KernelImage, int] = {}
         self.sections: dict[Section, KernelImage] = {}
         self.size = 0
-        for kernel in dict.fromkeys(launched[each] for each in plan.placement.regions if each in launched):
+        regions = (*plan.placement.regions, *launches.structure.own.regions)
+        for kernel in dict.fromkeys(launched[each] for each in regions if each in launched):
             self.offsets[kernel] = round_up(self.size, self.alignment)
             self.size = self.offsets[kernel] + len(kernel.code)
             for section in kernel.sections:
@@ -39,7 +40,7 @@ class Code:
         for kind in launches.kinds:
             for service in kind.services:
                 self.sections.setdefault(service.section, kind.kernel)
-        first = Anchor.FIRST_STORAGE + len(plan.buffers)
+        first = Anchor.FIRST_STORAGE + buffer_count
         self.anchors = {section: first + number for number, section in enumerate(self.sections)}
         self.local_bytes = max((local_bytes_per_thread(kernel.stack) for kernel in self.offsets), default=0)
 

@@ -16,9 +16,14 @@ from wholeprog.plan.plan import TypedPlan
 from wholeprog.qmd.versions import qmd_version
 from wholeprog.realize import protocol
 from wholeprog.realize.batches import Batches
+from wholeprog.realize.buffers import Buffers
 from wholeprog.realize.code import Code
+from wholeprog.realize.dispatch import Dispatched
+from wholeprog.realize.effects import LeafEffects
 from wholeprog.realize.launches import BLOCK_ALIGNMENT, Launches
 from wholeprog.realize.outline import Loop
+from wholeprog.realize.own_launches import GUARD_BYTES
+from wholeprog.realize.segments import Segments
 
 
 @dataclass(frozen=True)
@@ -48,9 +53,12 @@ def check_least_size(launch_count: int, batch_count: int, size_limit: int) -> No
 
 
 class Geometry:
-    """Attributes:
-    first_block: the offset in the program table of the stream of parameter blocks.
-    kept_bytes: of that stream, and `kept_launches` of its blocks, stay in the program table. The rest spill.
+    """All that is decided about an image before anything has an address.
+
+    Attributes:
+        first_block: the offset in the program table of the stream of parameter blocks.
+        kept_bytes: of that stream, and `kept_launches` of its blocks, stay in the program table. The other
+            blocks spill into the QMD table.
     """
 
     def __init__(self, plan: TypedPlan, dispatch: str | None, size_limit: int = SIZE_LIMIT) -> None:
@@ -60,15 +68,22 @@ class Geometry:
                 f"unknown dispatch {dispatch!r}; it is {' or '.join(map(repr, protocol.DISPATCHES))}"
             )
         self.plan, self.version = plan, qmd_version(plan.target)
-        count, chained = plan.launches.launch_count, self.dispatch == "chained"
-        submissions = plan.submissions or protocol.in_order(
-            count, count if chained else protocol.most_launches(False)
-        )
+        count = plan.launches.launch_count
+        submissions = plan.submissions or protocol.in_order(plan.launches, self.dispatch)
         check_least_size(count, submissions.batch_count, size_limit)
 
         self.launches = Launches(plan)
-        self.code = Code(self.launches)
-        self.batches = Batches(plan, submissions, chained)
+        batches = Batches(count, submissions)
+        if self.dispatch == "v1" and not plan.launches.controlled:
+            batches.check_one_entry_each()
+        self.buffers = Buffers(plan)
+        self.code = Code(self.launches, self.buffers.count)
+        self.effects = LeafEffects(self.launches, self.code, self.buffers.numbers)
+        self.buffers.place_temporaries(self.launches, self.effects, batches if plan.submissions else None)
+        dispatched = Dispatched(self.launches, batches, self.dispatch, self.effects)
+        self.batches, self.links = dispatched.batches, dispatched.links
+        self.segments = Segments(plan.target, dispatched, batches.semaphore_bytes)
+        self.semaphore_bytes = batches.semaphore_bytes + self.launches.structure.guards * GUARD_BYTES
         self.first_block = round_up(self.code.size, BLOCK_ALIGNMENT)
         self.qmd_records = count * self.version.slot
 
@@ -83,7 +98,12 @@ class Geometry:
             self.launches.outline.root, capacity - self.first_block
         )
         qmd = self.qmd_records + stream - self.kept_bytes
-        self.table_sizes = (capacity, qmd, self.batches.size, submissions.batch_count * GPFIFO_ENTRY_BYTES)
+        self.table_sizes = (
+            capacity,
+            qmd,
+            self.segments.size,
+            self.segments.entries.size * GPFIFO_ENTRY_BYTES,
+        )
         check_size(sum(self.table_sizes), size_limit)
 
         for what, expected, found in (
@@ -118,7 +138,7 @@ class Geometry:
     @cached_property
     def sizes(self) -> Sizes:
         end = 0
-        for region in self.plan.placement.regions:
+        for region in (*self.plan.placement.regions, *self.launches.structure.own.regions):
             # A region with no code for this target takes no room. Had a launch named it, it would be refused.
             with suppress(PlanError):
                 end = round_up(end, self.code.alignment) + len(region.realized(self.plan.target).code)

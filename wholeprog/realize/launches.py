@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, partial, reduce
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.encoding.targets import MAX_BANK_BYTES, block_shared_bytes, resident_blocks, round_up
+from wholeprog.encoding.targets import MAX_BANK_BYTES, MAX_GRID, block_shared_bytes, resident_blocks, round_up
 from wholeprog.errors import PlanError
-from wholeprog.image.sites import Offsets, Sites
+from wholeprog.image.effects import Repeats, RepeatSymbol
+from wholeprog.image.sites import Bytes, Offsets, Sites
 from wholeprog.image.symbols import Residency
-from wholeprog.plan.launches import Append, Concurrent, LaunchSchedule, One, Repeat
+from wholeprog.plan.algebra import Index, Sum, combined
+from wholeprog.plan.launches import Repeat
 from wholeprog.plan.plan import TypedPlan
-from wholeprog.plan.templates import LaunchTemplate
-from wholeprog.plan.trees import flattened
-from wholeprog.realize.outline import Loop, Outline, Stream, grouped, numbered
+from wholeprog.realize.outline import Loop, Stream, grouped, numbered
+from wholeprog.realize.structure import Resized, Structure, parts_within
 from wholeprog.regions.kernel import KernelImage
 from wholeprog.regions.limits import check_launch, cluster_of
 from wholeprog.regions.region import Region
@@ -37,6 +38,7 @@ class Kind:
         extent: of bank 0, on the plan's target.
         cluster: the shape of its clusters, which the QMD's grid then counts.
         services: the memory that the planner supplies to it.
+        rows: the bytes that each leaf's patches span.
     """
 
     leaves: Offsets
@@ -47,6 +49,7 @@ class Kind:
     extent: int
     cluster: tuple[int, int, int] | None
     services: tuple[Service, ...]
+    rows: Bytes
 
     @property
     def cooperative(self) -> bool:
@@ -54,20 +57,37 @@ class Kind:
         return GRID_WORKSPACE in self.services
 
 
+class Pointers(NamedTuple):
+    """Every pointer that names a buffer: its leaf, its offset in bank 0, and its index in `names`."""
+
+    leaves: Offsets
+    offsets: Offsets
+    buffers: Offsets
+    names: list[str]
+
+
 class Launches:
-    """Attributes:
-    blocks: the stream of parameter blocks.
-    ordinals: a stream of one byte a launch, whose offsets are therefore ordinals.
+    """A plan's launches, with one leaf for each place in its schedule.
+
+    Attributes:
+        blocks: the stream of parameter blocks.
+        ordinals: a stream of one byte a launch, whose offsets are therefore ordinals.
+        shifts: each leaf's `Kind.shift`.
+        varying: the leaves whose grids or parameters depend on scalars, or are computed when they are loaded.
     """
 
     def __init__(self, plan: TypedPlan) -> None:
         self.plan = plan
         self.count = plan.launches.launch_count
-        self.outline: Outline[LaunchTemplate] = Outline()
+        self.structure = Structure(plan)
+        self.outline = self.structure.outline
         self.templates = self.outline.leaves
-        self._branch_ends: dict[Loop, list[int]] = defaultdict(list)
-        with self.outline.repeat(1) as root:
-            self._outline(plan.launches, root, 0)
+        self.parameters = [template.parameters for template in self.templates]
+        self.varying = [
+            leaf
+            for leaf, (template, words) in enumerate(zip(self.templates, self.parameters, strict=True))
+            if words.runtime or words.computed or template.varying_grid
+        ]
 
         keys = [
             (
@@ -86,28 +106,13 @@ class Launches:
         slots = np.array([round_up(kind.extent, BLOCK_ALIGNMENT) for kind in self.kinds], np.int64)
         self.blocks = Stream(self.outline, slots[self.kind_numbers])
         self.ordinals = Stream(self.outline, 1)
-
-    def _outline(self, schedule: LaunchSchedule, loop: Loop, ordinal: int) -> None:
-        """`ordinal` is that of the schedule's first launch, on the first pass of every repeat."""
-        for node in flattened(schedule, Append):
-            if type(node) is One:
-                self.templates.append(node.template)
-            elif isinstance(node, Repeat) and node.launch_count:
-                with self.outline.repeat(node.count, node) as inner:
-                    self._outline(node.body, inner, ordinal)
-            elif isinstance(node, Concurrent):
-                end = ordinal
-                for branch in flattened(node, Concurrent):
-                    if branch.launch_count and end > ordinal:
-                        self._branch_ends[loop].append(end - 1)
-                    self._outline(branch, loop, end)
-                    end += branch.launch_count
-            ordinal += node.launch_count
+        self.shifts = np.array([kind.shift for kind in self.kinds], np.int64)[self.kind_numbers]
 
     def _kind(self, leaves: Offsets) -> Kind:
         template, target = self.templates[int(leaves[0])], self.plan.target
         try:
-            region = self.plan.placement.region_at(template.region)
+            owner = self.structure.own if self.structure.is_own(int(leaves[0])) else self.plan.placement
+            region = owner.region_at(template.region)
             kernel, authored = region.realized(target), region.authored
             block = (region.block_x, *template.block_yz)
             check_launch(kernel, target, block, region.shared)
@@ -126,15 +131,95 @@ class Launches:
         if template.cooperative is not None:
             others = tuple(each for each in services if each is not GRID_WORKSPACE)
             services = (GRID_WORKSPACE, *others) if template.cooperative else others
-        return Kind(leaves, region, kernel, block, shift, extent, cluster, services)
+        data = b"".join([self.parameters[leaf].data for leaf in leaves.tolist()])
+        rows = np.frombuffer(data, np.uint8).reshape(len(leaves), -1)
+        return Kind(leaves, region, kernel, block, shift, extent, cluster, services, rows)
 
     def kind_of(self, leaf: int) -> Kind:
         return self.kinds[int(self.kind_numbers[leaf])]
 
+    def repeats_of(self, loop: Loop | None) -> Repeats:
+        """The repeats round a loop's body that give their passes launches of their own."""
+        path = [] if loop is None else [each for each in loop.path() if isinstance(each.source, Repeat)]
+        return tuple(
+            RepeatSymbol(each.source.index, self.ordinals.starts[each], self.ordinals.strides[each])
+            for each in path
+        )
+
+    def loop_of(self, leaf: int) -> Loop:
+        return self.outline.loops[self.outline.loop_numbers[leaf]]
+
+    def repeats_round(self, leaf: int, indices: frozenset[Index], what: str) -> Repeats:
+        """Those of a leaf, which must include the repeats that these indices belong to."""
+        repeats = self.repeats_of(self.loop_of(leaf))
+        if not indices <= {repeat.pass_index for repeat in repeats}:
+            raise PlanError(
+                f"{what} of launch {self.templates[leaf].source!r} uses a repeat's index outside that repeat"
+            )
+        return repeats
+
+    @cached_property
+    def pointer_patterns(self) -> tuple[list[tuple[tuple[int, str], ...]], Offsets]:
+        """The distinct sets of pointers, and each leaf's index among them."""
+        return numbered([words.pointers for words in self.parameters])
+
+    @cached_property
+    def pointers(self) -> Pointers:
+        patterns, numbers = self.pointer_patterns
+        lengths = np.array(list(map(len, patterns)), np.int64)
+        offsets = np.array([offset for pattern in patterns for offset, _ in pattern], np.int64)
+        names, buffers = numbered([name for pattern in patterns for _, name in pattern])
+        counts = lengths[numbers]
+        leaves = np.repeat(np.arange(len(numbers)), counts)
+        picks = np.arange(len(leaves)) + (np.cumsum(lengths)[numbers] - np.cumsum(counts))[leaves]
+        return Pointers(leaves, offsets[picks] + self.shifts[leaves], buffers[picks], names)
+
+    @cached_property
+    def may_be_empty(self) -> list[int]:
+        """The leaves whose grids may be zero."""
+        resized = [
+            part.launch.leaves.start
+            for part in parts_within(self.structure.body)
+            if isinstance(part, Resized)
+        ]
+        for leaf in resized:
+            if self.kind_of(leaf).cluster:
+                raise PlanError(
+                    f"launch {self.templates[leaf].source!r} is in clusters, so its grid cannot be indirect"
+                )
+        sized = (
+            leaf
+            for leaf in self.varying
+            if any(_may_be_zero(size) for _, size in self.templates[leaf].varying_grid)
+        )
+        return sorted([*resized, *sized])
+
+    @cached_property
+    def exclusive(self) -> list[int]:
+        """The leaves that may overlap no other launch."""
+        return sorted(leaf for kind in self.kinds if kind.cooperative for leaf in kind.leaves.tolist())
+
     @cached_property
     def grids(self) -> NDArray[np.uint32]:
-        sizes = chain.from_iterable([template.grid for template in self.templates])
-        return np.fromiter(sizes, np.uint32, 3 * len(self.templates)).reshape(-1, 3)
+        """Where a size varies, the tables hold one block or one cluster until the launcher sets it."""
+        distinct, numbers = numbered([template.grid for template in self.templates])
+        grids = np.array(distinct, np.uint32).reshape(-1, 3)[numbers]
+        for leaf in self.varying:
+            for axis, _ in self.templates[leaf].varying_grid:
+                grids[leaf, axis] = (self.kind_of(leaf).cluster or (1, 1, 1))[axis]
+        return grids
+
+    def blocks_of(self, leaf: int) -> Sum:
+        """How many blocks a launch has."""
+        template = self.templates[leaf]
+        sizes = {axis: Sum(size) for axis, size in enumerate(template.grid)} | dict(template.varying_grid)
+        return reduce(partial(combined, "*"), sizes.values())
+
+    def resident_blocks(self, kind: Kind) -> int:
+        """On one SM."""
+        kernel = kind.kernel
+        shared = block_shared_bytes(kernel.static_shared + kind.region.shared)
+        return resident_blocks(self.plan.target, prod(kind.block), kernel.registers, shared, kernel.barriers)
 
     @cached_property
     def cluster_grids(self) -> NDArray[np.uint32]:
@@ -153,41 +238,32 @@ class Launches:
 
     def residency(self) -> Residency | None:
         """The cooperative launch that needs the most SMs, once the target is known to have as many."""
-        found = []
-        for kind in (kind for kind in self.kinds if kind.cooperative):
-            kernel = kind.kernel
-            shared = block_shared_bytes(kernel.static_shared + kind.region.shared)
-            per_sm = resident_blocks(
-                self.plan.target, prod(kind.block), kernel.registers, shared, kernel.barriers
-            )
-            leaf = int(kind.leaves[self.grids[kind.leaves].prod(axis=1, dtype=np.uint64).argmax()])
-            found.append(Residency(self.templates[leaf].source, prod(self.grids[leaf].tolist()), per_sm))
-            found[-1].check(self.plan.target.sm_count)
+        found, sm_count = [], self.plan.target.sm_count
+        for leaf in self.exclusive:
+            blocks, per_sm = self.blocks_of(leaf), self.resident_blocks(self.kind_of(leaf))
+            # Scalars that would give more blocks than the target holds are refused when they are set.
+            most = min(blocks.loose_bounds[1], per_sm * sm_count) if blocks.terms else blocks.constant
+            found.append(Residency(self.templates[leaf].source, most, per_sm))
+            found[-1].check(sm_count)
         return max(found, key=lambda each: each.blocks / each.blocks_per_sm, default=None)
-
-    @cached_property
-    def block_offsets(self) -> Offsets:
-        """For each ordinal, where its block starts in the stream of blocks."""
-        offsets = np.empty(self.count, np.int64)
-        for ordinals, blocks in zip(self.ordinals.every(0), self.blocks.every(0), strict=True):
-            scaled(ordinals, offsets.itemsize).words(offsets.view(np.uint8), 8).write(blocks.offsets())
-        return offsets
 
     @cached_property
     def may_overlap_next(self) -> NDArray[np.bool_] | None:
         """For each ordinal, whether the next is in another branch of a Concurrent, and neither is
         cooperative. None if there are no branches.
         """
-        if not self._branch_ends:
+        if not (forks := self.structure.forks):
             return None
-        flags = np.zeros(self.count, np.bool_)
-        for loop, ends in self._branch_ends.items():
-            Sites(np.array(ends), self.ordinals.dims(loop)).words(flags.view(np.uint8), 1).write(1)
+        flags, ends = np.zeros(self.count, np.bool_), defaultdict(list)
+        for fork in forks:
+            ends[fork.loop] += [branch[-1].ordinals.stop - 1 for branch in fork.branches[:-1]]
+        for loop, ordinals in ends.items():
+            flags[Sites(np.array(ordinals, np.int64), self.ordinals.dims(loop)).offsets()] = True
         for kind in (kind for kind in self.kinds if kind.cooperative):
             for sites, _ in self.ordinals.sites(kind.leaves):
                 flags[sites.offsets()] = flags[sites.offsets() - 1] = False
         return flags
 
 
-def scaled(sites: Sites, factor: int) -> Sites:
-    return Sites(sites.starts * factor, tuple((count, stride * factor) for count, stride in sites.dims))
+def _may_be_zero(size: Sum) -> bool:
+    return (size.loose_bounds[0] if size.scalars else size.bounds_within(1, MAX_GRID[0])[0]) <= 0

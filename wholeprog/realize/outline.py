@@ -139,27 +139,16 @@ class Stream:
         leaves = (within or self.outline.root).leaves
         return [sites for sites, _ in self.sites(np.arange(leaves.start, leaves.stop), inner, within)]
 
-    def replicate(self, records: Bytes, table: Bytes) -> None:
-        """Copy each leaf's record to all of its places."""
-        for _, loop, run in self.outline.runs():
-            chunk = records[self.packed[run.start] : self.packed[run.stop]]
-            counts, strides = zip(*self.dims(loop), (len(chunk), 1), strict=True)
-            np.ndarray(counts, np.uint8, table, int(self.offsets[run.start]), strides)[...] = chunk
-
-    def recipe(
-        self, blocks: Bytes | Callable[[range], Sequence[Block]], edits: Callable[[Loop], Sequence[Edit]]
-    ) -> Recipe:
-        """The table's recipe, from the packed records or from a function that gives a run's blocks."""
+    def recipe(self, records: Bytes, edits: Callable[[Loop], Sequence[Edit]]) -> Recipe:
+        """The table's recipe, from one record for each leaf, packed."""
 
         def body(loop: Loop) -> Recipe:
             found: list[Block] = []
             for item in loop.items:
                 if isinstance(item, Loop):
                     found.append(Repeated(item.count, body(item), tuple(edits(item))))
-                elif callable(blocks):
-                    found += blocks(item)
                 else:
-                    found.append(Literal(blocks[self.packed[item.start] : self.packed[item.stop]]))
+                    found.append(Literal(records[self.packed[item.start] : self.packed[item.stop]]))
             return Recipe(found)
 
         return body(self.outline.root)

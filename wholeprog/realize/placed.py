@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
+from wholeprog.encoding.targets import ADDRESS_LIMIT
 from wholeprog.image.description import local_backing_bytes
-from wholeprog.image.sites import Offsets
 from wholeprog.image.symbols import Anchor, Role, Storage
 from wholeprog.plan.declarations import BufferDeclaration
 from wholeprog.plan.values import byte_view
 from wholeprog.realize.addresses import DATA_ADDRESS_LIMIT, LEAST_GUARD_BYTES, Claim, choose_addresses
 from wholeprog.realize.code import section_size
 from wholeprog.realize.geometry import Geometry
+from wholeprog.realize.own_launches import GUARDS, QMDS
 
 
 class Placed:
-    """Attributes:
-    anchors: the value of each `Anchor`, then the address of each buffer and section.
-    block_base: the address of the stream of parameter blocks, were none to spill.
-    spill_distance: how much further on the blocks that spill are.
+    """A plan with addresses.
+
+    Attributes:
+        anchors: the value of each `Anchor`, then the address of each buffer and section.
+        buffer_anchors: for each name that a pointer can have, the anchor with which it moves.
+        block_base: the address of the stream of parameter blocks, were none to spill.
+        spill_distance: how much further on the blocks that spill are.
     """
 
     def __init__(self, geometry: Geometry) -> None:
@@ -31,13 +33,15 @@ class Placed:
         program, qmd, pushbuffer, _ = geometry.table_sizes
         local = local_backing_bytes(self.target, code.local_bytes, self.target.sm_count // 2)
         semaphore_limit = min(1 << self.target.semaphore_address_bits, DATA_ADDRESS_LIMIT)
+        if geometry.launches.structure.guards:  # GPFIFO entries point at them
+            semaphore_limit = ADDRESS_LIMIT
         claims = [
             Claim("the program table", program, layout.program_base),
             Claim("the QMD table", qmd, layout.qmd_base),
             Claim("the pushbuffer", pushbuffer, layout.pushbuffer_base),
             Claim(
                 "the semaphore table",
-                geometry.batches.semaphore_bytes,
+                geometry.semaphore_bytes,
                 layout.semaphore_base,
                 limit=semaphore_limit,
             ),
@@ -50,7 +54,7 @@ class Placed:
                     LEAST_GUARD_BYTES,
                     DATA_ADDRESS_LIMIT,
                 )
-                for each in plan.buffers
+                for each in geometry.buffers.stored
             ),
             *(Claim(code.section_name(section), section_size(section)) for section in code.sections),
         ]
@@ -59,25 +63,25 @@ class Placed:
         if not local:
             self.anchors[Anchor.LOCAL_MEMORY] = 0
 
-        self.buffer_anchors = {each.name: Anchor.FIRST_STORAGE + at for at, each in enumerate(plan.buffers)}
-        self.buffer_addresses = {name: self.anchors[anchor] for name, anchor in self.buffer_anchors.items()}
+        places = {
+            name: (Anchor.FIRST_STORAGE + number, offset)
+            for name, (number, offset) in geometry.buffers.places.items()
+        }
+        places |= {GUARDS: (Anchor.SEMAPHORES, geometry.batches.semaphore_bytes), QMDS: (Anchor.QMD, 0)}
+        self.buffer_anchors = {name: anchor for name, (anchor, _) in places.items()}
+        self.buffer_addresses = {
+            name: self.anchors[anchor] + offset for name, (anchor, offset) in places.items()
+        }
         self.block_base = self.anchors[Anchor.PROGRAM] + geometry.first_block
         spill_base = self.anchors[Anchor.QMD] + geometry.qmd_records
         self.spill_distance = spill_base - geometry.kept_bytes - self.block_base
-
-    @cached_property
-    def block_addresses(self) -> Offsets:
-        """Of each launch's parameter block, in ordinal order."""
-        addresses = self.geometry.launches.block_offsets + self.block_base
-        addresses[self.geometry.kept_launches :] += self.spill_distance
-        return addresses
 
     def storages(self) -> tuple[Storage, ...]:
         code = self.geometry.code
         plan = self.geometry.plan
         buffers = (
             _storage(each, self.buffer_addresses[each.name], each.name in plan.layout.buffers)
-            for each in plan.buffers
+            for each in self.geometry.buffers.stored
         )
         return (*buffers, *(code.storage(section, self.anchors) for section in code.sections))
 

@@ -8,10 +8,12 @@ from wholeprog.encoding import methods
 from wholeprog.encoding.gpfifo import MAX_SEGMENT_BYTES
 from wholeprog.encoding.semaphores import RELEASE_BYTES, RELEASE_OFFSETS, SEMAPHORE_BYTES
 from wholeprog.encoding.targets import LOCAL_WINDOW, SHARED_WINDOW, Target, local_bytes_per_tpc
+from wholeprog.plan.launches import LaunchSchedule
 from wholeprog.plan.submissions import Batch, NoBatches, OneBatch, RepeatBatches, SubmissionSchedule
 
-DISPATCHES = ("v1", "chained")
+DISPATCHES = ("v1", "chained", "graph")
 BATCH_OVERHEAD = 628
+OPENING_BYTES = BATCH_OVERHEAD - 2 * RELEASE_BYTES
 BATCH_ALIGNMENT = 256
 STARTED, FINISHED = 1, 2
 DEFAULT_BATCH_NAME = "main"
@@ -23,6 +25,8 @@ _ANY_SM_COUNT = 0xFF
 # Only this orders one launch after another. Its twin of the same size lets the two overlap.
 WAIT = methods.INVALIDATE_SHADER_CACHES.send_fields(DATA=1, FLUSH_DATA=1, CONSTANT=1)
 NO_WAIT = methods.INVALIDATE_SHADER_CACHES_NO_WFI.send_fields(GLOBAL_DATA=1, CONSTANT=1)
+
+LAUNCHES_ON = methods.SET_GLOBAL_RENDER_ENABLE_A.send(0, 0, 1)
 
 QMD_SHIFT = 8
 _SCHEDULE = methods.SEND_SIGNALING_PCAS2_B.send_fields(
@@ -41,6 +45,12 @@ QMD_OFFSET = _WORD
 WAIT_OFFSET = LAUNCH_BYTES - len(WAIT)
 SLOT_OFFSET = LAUNCH_BYTES + RELEASE_OFFSETS["address"]
 ORDINAL_OFFSET = LAUNCH_BYTES + RELEASE_OFFSETS["payload"]
+
+
+def after_patching(target: Target) -> bytes:
+    """What NVK sends between a kernel that writes QMDs or methods and their use."""
+    host_wait: methods.Method = getattr(methods, target.host_wait)
+    return WAIT + methods.INVALIDATE_SKED_CACHES.send(0) + host_wait.send(0)
 
 
 def record_bytes(profiled: bool) -> int:
@@ -88,8 +98,10 @@ def initialisation(
     return Initialisation(opening + counters + local, len(opening) + _WORD, len(opening + counters) + _WORD)
 
 
-def in_order(launch_count: int, most: int) -> SubmissionSchedule:
-    """Every launch once, in batches of at most `most`, with semaphores from offset 0."""
+def in_order(launches: LaunchSchedule, dispatch: str = "v1", *, profiled: bool = False) -> SubmissionSchedule:
+    """Every launch once, with semaphores from offset 0. The v1 protocol gives a batch only one entry."""
+    launch_count = launches.launch_count
+    most = most_launches(profiled) if dispatch == "v1" and not launches.controlled else launch_count
     full, rest = divmod(launch_count, most) if launch_count > most else (0, launch_count)
     schedule: SubmissionSchedule = NoBatches()
     if full:

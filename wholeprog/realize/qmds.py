@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from wholeprog.encoding.bits import Field
 from wholeprog.encoding.targets import block_shared_bytes, local_bytes_per_thread
 from wholeprog.image.recipe import Edit, Frames, Recipe, Shift, delta
-from wholeprog.image.sites import Bytes, Offsets, Sites, Words, folded
+from wholeprog.image.sites import Bytes, Dims, Offsets, Sites, Words, folded
 from wholeprog.image.symbols import Anchor, AnchoredSites, TableName
 from wholeprog.qmd.codec import CHAIN_FLAGS, encode_qmd
 from wholeprog.qmd.descriptor import ConstantBank, Descriptor
-from wholeprog.realize.batches import NO_SUCCESSOR
 from wholeprog.realize.code import banks_of, section_size
+from wholeprog.realize.commands import Links
 from wholeprog.realize.launches import Kind
 from wholeprog.realize.outline import Loop, Stream, grouped
 from wholeprog.realize.placed import Placed
@@ -26,10 +27,19 @@ def _place(field: Field) -> tuple[int, int]:
     return field.low // 8, next(size for size in (2, 4, 8) if field.width <= 8 * size)
 
 
+# A parent's writes need only reach the rest of the GPU, as sparkpipe has it. QMD 3.0 lacks the second field.
+_NARROW_MEMBAR = {"CWD_MEMBAR_TYPE": 3, "CWD_MEMBAR_TASK_CHASING_ENABLE": 1}
+# Nothing that a kernel writes is read through these caches, unless by a raw address into a constant bank.
+_KEPT_CACHES = {"INVALIDATE_TEXTURE_HEADER_CACHE": 0, "INVALIDATE_TEXTURE_SAMPLER_CACHE": 0}
+_KEPT_CONSTANTS = {"INVALIDATE_SHADER_CONSTANT_CACHE": 0}
+
+
 class QmdRecords:
-    """Attributes:
-    records: one QMD for each leaf, as on the first pass. Its block has not spilled, it opens no batch, and
-        if launches are chained it is followed by the next ordinal.
+    """The QMD table, less the parameter blocks that spill into it.
+
+    Attributes:
+        records: one QMD for each leaf, as on the first pass, as if its block had not spilled and it opened no
+            batch. If the plan has chains, it is as in the middle of one, followed by the next ordinal.
     """
 
     def __init__(self, placed: Placed) -> None:
@@ -37,18 +47,23 @@ class QmdRecords:
         self._launches, self._version = placed.geometry.launches, placed.geometry.version
         self._slot, self._base = self._version.slot, placed.anchors[Anchor.QMD]
         self._stream = Stream(self._launches.outline, self._slot)
-        batches = placed.geometry.batches
-        self._openers = batches.first_ordinals()
-        self._successors = batches.successors() if batches.chained else None
         self._bank0, self._next = self._version["bank0_address"], self._version["dependent0_address"]
-        self._invalidate = self._flags({"invalidate_instructions": 1})
-        self._chain = self._flags(CHAIN_FLAGS)
+        self._links = _merged(placed.geometry.links)
+        self._chained = any(len(links.parents) for links in self._links)
+        narrow = self._geometry.dispatch == "graph"
+        raw = any(effects.anything for effects in self._geometry.effects.distinct)
+        self._as_parent = self._changes(CHAIN_FLAGS | (_NARROW_MEMBAR if narrow else {}))
+        self._as_child = self._changes((_KEPT_CACHES | ({} if raw else _KEPT_CONSTANTS)) if narrow else {})
         self.records = self._first_pass()
 
-    def _flags(self, values: dict[str, int]) -> tuple[int, int]:
-        """The offset of the one byte that holds these quantities, and their bits in it."""
-        byte = self._version[next(iter(values))].low // 8
-        return byte, sum(self._version[name].encode(value) for name, value in values.items()) >> 8 * byte
+    def _changes(self, values: Mapping[str, int]) -> dict[int, int]:
+        """What to add to which bytes of a plain QMD, for some quantities or fields to take these values."""
+        fields = {**self._version.layout.fields, **self._version.quantities}
+        changes: dict[int, int] = defaultdict(int)
+        for name in values.keys() & fields.keys():
+            byte, bit = divmod(fields[name].low, 8)
+            changes[byte] += (values[name] - self._version.constants.get(name, 0)) << bit
+        return dict(sorted(changes.items()))
 
     def _column(self, table: Bytes, field: Field) -> Words:
         offset, size = _place(field)
@@ -56,14 +71,17 @@ class QmdRecords:
 
     def _first_pass(self) -> Bytes:
         launches = self._launches
-        encoded = b"".join(self._template(kind).ljust(self._slot, b"\0") for kind in launches.kinds)
-        records = np.frombuffer(encoded, np.uint8).reshape(-1, self._slot)[launches.kind_numbers].reshape(-1)
+        encoded = bytearray().join(self._template(kind).ljust(self._slot, b"\0") for kind in launches.kinds)
+        kinds = np.frombuffer(encoded, np.uint8).reshape(-1, self._slot)
+        for byte, amount in (*self._as_parent.items(), *self._as_child.items()) if self._chained else ():
+            kinds[:, byte] += amount % 256
+        records = kinds.take(launches.kind_numbers, axis=0).reshape(-1)
         if len(records):
             for axis, name in enumerate(("grid_x", "grid_y", "grid_z")):
                 self._column(records, self._version[name]).write(launches.cluster_grids[:, axis, None])
             addresses = launches.blocks.offsets + self._placed.block_base
             self._column(records, self._bank0).add(addresses[:, None] >> self._bank0.shift)
-            if self._successors is not None:
+            if self._chained:
                 self._column(records, self._next).write(
                     self._pointers(launches.ordinals.offsets + 1)[:, None]
                 )
@@ -86,41 +104,16 @@ class QmdRecords:
             local_bytes=local_bytes_per_thread(kernel.stack),
             prefetch_bytes=len(kernel.code),
             banks={0: ConstantBank(0, kind.extent), **banks},
-            successor=None if self._successors is None else 0,
         )
         return encode_qmd(descriptor, self._placed.target)
 
     def _pointers(self, ordinals: Offsets) -> Offsets:
         return (self._base + ordinals * self._slot) >> self._next.shift
 
-    def write(self, table: Bytes) -> None:
-        """Write every QMD, with no use of the recipe."""
-        if not len(table):
-            return
-        self._stream.replicate(self.records, table)
-        launches, rows = self._launches, table.reshape(-1, self._slot)
-
-        # The address shares its word with the bank's size, which differs from kind to kind.
-        offset, _ = _place(self._bank0)
-        words = rows[:, offset : offset + 8].view(np.int64)[:, 0]
-        words[:] = (
-            words & ~(self._bank0.mask >> self._bank0.low) | self._placed.block_addresses >> self._bank0.shift
-        )
-
-        byte, bits = self._invalidate
-        rows[self._openers, byte] |= bits
-        if self._successors is not None and launches.count:
-            ends = self._successors == NO_SUCCESSOR
-            self._column(table, self._next).write(
-                np.where(ends, 0, self._pointers(self._successors))[:, None]
-            )
-            byte, bits = self._chain
-            rows[ends, byte] &= 0xFF ^ bits
-
     def recipe(self) -> Recipe:
         def edits(loop: Loop) -> list[Edit]:
             steps = {self._bank0: self._launches.blocks.strides[loop]}
-            if self._successors is not None:
+            if self._chained:
                 steps[self._next] = self._stream.strides[loop]
             count = self._launches.ordinals.strides[loop]
             return [
@@ -133,8 +126,10 @@ class QmdRecords:
     def _run(self, field: Field, first: int, stop: int) -> Sites:
         return Sites.at(first * self._slot + _place(field)[0], (stop - first, self._slot))
 
-    def _at(self, ordinals: Offsets, offset: int) -> Iterator[Sites]:
-        return folded(ordinals * self._slot + offset)
+    def _at(self, ordinals: Offsets, offset: int, dims: Dims) -> Iterator[Sites]:
+        """One byte of these launches' QMDs, again at each step along `dims`, which count ordinals."""
+        outer = tuple((count, step * self._slot) for count, step in dims)
+        return (sites.moved(offset, outer) for sites in folded(np.sort(ordinals) * self._slot))
 
     def _exceptions(self) -> Iterator[Edit]:
         """How the submissions and spilling make QMDs differ from `records`."""
@@ -143,19 +138,36 @@ class QmdRecords:
             yield Shift(
                 self._run(self._bank0, kept, count), 8, self._placed.spill_distance >> self._bank0.shift
             )
-        byte, bits = self._invalidate
-        yield from (Shift(sites, 1, bits) for sites in self._at(self._openers, byte))
-        if self._successors is None:
+        openers = self._geometry.batches.first_ordinals()
+        yield from self._shifts(openers, (), self._changes({"invalidate_instructions": 1}))
+        if not self._chained:
             return
-        (offset, size), (byte, bits) = _place(self._next), self._chain
-        ends = np.flatnonzero(self._successors == NO_SUCCESSOR)
-        yield from (Frames(sites, size, np.zeros((1, 1), np.uint64)) for sites in self._at(ends, offset))
-        yield from (Shift(sites, 1, -bits) for sites in self._at(ends, byte))
-        skips = self._successors - np.arange(1, count + 1)
-        jumps = np.flatnonzero((skips != 0) & (self._successors != NO_SUCCESSOR))
-        for skip, members in grouped(skips[jumps]):
-            amount = skip * self._slot >> self._next.shift
-            yield from (Shift(sites, size, amount) for sites in self._at(jumps[members], offset))
+        unsent, none = (
+            self._geometry.batches.unsubmitted() if self._geometry.plan.allow_unsubmitted else openers[:0],
+            openers[:0],
+        )
+        offset, size = _place(self._next)
+        for heads, parents, children, tails, dims in (*self._links, Links(unsent, none, none, unsent, ())):
+            yield from self._shifts(heads, dims, self._as_child, -1)
+            yield from self._shifts(tails, dims, self._as_parent, -1)
+            yield from (
+                Frames(sites, size, np.zeros((1, 1), np.uint64)) for sites in self._at(tails, offset, dims)
+            )
+            skips = children - parents - 1
+            for skip, members in grouped(skips) if dims else ():
+                amount = skip * self._slot >> self._next.shift
+                yield from (
+                    Shift(sites, size, amount) for sites in self._at(parents[members], offset, dims) if skip
+                )
+            if not dims and skips.any():
+                pointers = self._pointers(children[skips != 0]).astype(np.uint64)
+                yield Frames(Sites(parents[skips != 0] * self._slot + offset), size, pointers[None])
+
+    def _shifts(
+        self, ordinals: Offsets, dims: Dims, changes: Mapping[int, int], sign: int = 1
+    ) -> Iterator[Edit]:
+        for sites in self._at(ordinals, 0, dims):
+            yield from (Shift(sites.moved(byte), 1, sign * amount) for byte, amount in changes.items())
 
     def anchored_sites(self) -> Iterator[AnchoredSites]:
         def anchored(sites: Sites, field: Field, anchor: int) -> AnchoredSites:
@@ -175,6 +187,17 @@ class QmdRecords:
                 field = self._version[f"bank{number}_address"]
                 for sites, _ in self._stream.sites(kind.leaves, _place(field)[0]):
                     yield anchored(sites, field, self._geometry.code.anchors[section])
-        if self._successors is not None:
-            for sites in self._at(np.flatnonzero(self._successors != NO_SUCCESSOR), _place(self._next)[0]):
+        for links in self._links:
+            for sites in self._at(links.parents, _place(self._next)[0], links.dims):
                 yield anchored(sites, self._next, Anchor.QMD)
+
+
+def _merged(links: list[Links]) -> list[Links]:
+    """Chains that repeat alike, together."""
+    by_dims: dict[Dims, list[Links]] = defaultdict(list)
+    for each in links:
+        by_dims[each.dims].append(each)
+    return [
+        Links._make([*(np.concatenate([each[member] for each in alike]) for member in range(4)), dims])
+        for dims, alike in by_dims.items()
+    ]

@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, Protocol
 
 from wholeprog.device import Memory, RawDevice, RawFault
@@ -35,11 +36,24 @@ def control_bytes(ring_entries: int) -> int:
     return _FENCES + ring_entries // 2 * _FENCE_BYTES
 
 
+class OpenEnded:
+    """Entries whose number is not known beforehand. They count as `len` of them, more than ever run.
+
+    `find` gives them one by one. It is handed a function that says whether so many of them have ended.
+    """
+
+    def __init__(self, find: Callable[[Callable[[int], bool]], Iterator[int]]) -> None:
+        self.find = find
+
+    def __len__(self) -> int:
+        return 1 << 32
+
+
 class Work(Protocol):
     """Batches that can be submitted together."""
 
     @property
-    def entries(self) -> Sequence[int]: ...
+    def entries(self) -> Sequence[int] | OpenEnded: ...
 
     def name_fault(self, fault: RawFault, finished: int) -> DeviceFault:
         """`finished` of the entries had ended."""
@@ -85,7 +99,8 @@ class Channel:
         self._control = control
         self._slots = raw.facts.ring_entries // 2
         self._pending: deque[Submission] = deque()
-        self._backlog: deque[int] = deque()  # entries that the ring has no room for yet
+        self._backlog: deque[Iterator[int]] = deque()  # entries that the ring has no room for yet
+        self._leaps: deque[tuple[int, int]] = deque()  # where the counter skips, and by how much
         self._unreported: DeviceFault | DeviceError | None = None
         self._latest: dict[Uses, Submission] = {}  # of the pending submissions that use the same memory
         self._restarting = False  # still true afterwards if Ctrl-C cut a restart short
@@ -143,33 +158,46 @@ class Channel:
         if self._unreported or self._restarting or self.closed:
             self._report()
         try:
-            entries = work.entries if ahead is None else [*ahead, *work.entries]
+            entries = work.entries
+            count = len(entries) + len(ahead) if ahead else len(entries)
             submission = Submission()
             submission._channel, submission._work, submission._error = self, work, None
             submission._uses, submission._dropped = uses, dropped
-            submission._last = self.submitted = self.submitted + len(entries)
+            submission._last = self.submitted = self.submitted + count
             self._pending.append(submission)
             self._latest[uses] = submission
-            if len(entries) > self._room or self._backlog:
-                self._backlog += entries
+            if count > self._room or self._backlog or isinstance(entries, OpenEnded):
+                own = (
+                    self._up_to(entries, self.submitted) if isinstance(entries, OpenEnded) else iter(entries)
+                )
+                self._backlog += iter(ahead or ()), own
                 self._feed()
             else:
-                self._send(entries)
+                self._send([*ahead, *entries] if ahead else entries)
             return submission
         except KeyboardInterrupt:
             self.interrupt()
             raise
 
-    def _send(self, entries: Sequence[int]) -> None:
-        slot, sent = self._slot, self._sent
+    def _up_to(self, entries: OpenEnded, last: int) -> Iterator[int]:
+        """The entries, and then one whose fence takes the counter to `last`."""
+        before = last - len(entries)
+        yield from entries.find(lambda count: self.has_reached(before + count))
+        self._leaps.append((last, last - 1 - self._sent))
+        self._sent = last - 1
+        yield self.mark_entry
+
+    def _send(self, entries: Iterable[int]) -> None:
+        slot = self._slot
         for entry in entries:
-            sent += 1
+            self._sent += 1
             self._ring[2 * slot] = entry
-            self._words[_FIRST_PAYLOAD + slot * _FENCE_WORDS] = sent
+            self._words[_FIRST_PAYLOAD + slot * _FENCE_WORDS] = self._sent
             slot = (slot + 1) % self._slots
-        self._room -= sent - self._sent
-        self._slot, self._sent = slot, sent
-        self._doorbell(2 * slot)
+        if slot != self._slot:
+            self._room -= (slot - self._slot) % self._slots
+            self._slot = slot
+            self._doorbell(2 * slot)
 
     def _feed(self) -> int:
         """Read the counter, forget what has ended and fill the ring. Returns the counter."""
@@ -179,8 +207,13 @@ class Channel:
             if self._latest.get(ended._uses) is ended:
                 del self._latest[ended._uses]
         self._room = self._slots - 1 - (self._sent - finished)
-        if self._backlog and self._room:
-            self._send([self._backlog.popleft() for _ in range(min(self._room, len(self._backlog)))])
+        if self._leaps:
+            self._leaps = deque(leap for leap in self._leaps if leap[0] > finished)
+            self._room += sum(skipped for _, skipped in self._leaps)
+        while self._backlog and self._room:
+            self._send(islice(self._backlog[0], self._room))
+            if self._room:
+                self._backlog.popleft()
         return finished
 
     def has_reached(self, count: int) -> bool:
@@ -286,6 +319,7 @@ class Channel:
                 fault, finished - first._last + len(first._work.entries)
             )
             self._end_pending(self._unreported)
+        self._leaps.clear()
         self._words[_COUNTER // 8] = self._sent = self.submitted
         self._room = self._slots - 1
         self._start_ring()

@@ -22,6 +22,7 @@ from wholeprog.image.symbols import Anchor, Role, Variable
 from wholeprog.runtime.arrays import DeviceArray
 from wholeprog.runtime.channel import Channel, Submission, Uses, checked_timeout
 from wholeprog.runtime.faults import Namer
+from wholeprog.runtime.feeding import Feeder
 from wholeprog.runtime.loaded import Loaded
 from wholeprog.runtime.loading import bound_arrays
 from wholeprog.runtime.printf import FailureLog
@@ -227,9 +228,13 @@ class Program:
         if not self._ready:
             self._check_ready()
         selection = self._selections.get((batch, index)) or self._select(batch, index)
+        work = self._feeder(selection) if self._description.feeds else selection
         if self._patches.waiting:
-            return self._patches.submit(selection, selection.uses)
-        return self._channel.submit(selection, selection.uses)
+            return self._patches.submit(work, selection.uses)
+        return self._channel.submit(work, selection.uses)
+
+    def _feeder(self, selection: _Selection) -> Feeder:
+        return Feeder(self._description, self._open(), selection.indices, self._scalars.numbers, self._namer)
 
     def run(
         self,
@@ -243,14 +248,17 @@ class Program:
         timeout = None if timeout is None else checked_timeout(timeout)
         by_batches = None if progress is None else self._counting_launches(progress, batch, index)
         try:
-            self._channel.wait(self.submit(batch, index), timeout, by_batches)
+            submission = self.submit(batch, index)
+            if by_batches and isinstance(feeder := submission._work, Feeder):
+                by_batches = partial(_after_entries, by_batches, feeder)
+            self._channel.wait(submission, timeout, by_batches)
         except KeyboardInterrupt:
             if not self._channel.idle:  # it came between the submission and the wait
                 self._channel.interrupt()
             raise
 
     def launches_in(self, batch: str | None = None, index: int | None = None) -> int:
-        """How many launches `run` would make."""
+        """How many launches `run` would make. Those that the device may skip or run again count once."""
         return int(self._description.launch_counts[self._select(batch, index).indices].sum())
 
     def _counting_launches(
@@ -329,7 +337,7 @@ class Program:
         *,
         progress: Callable[[int], Any] | None = None,
     ) -> NDArray[Any]:
-        """Run, and return a `TIMING` record for each profiled launch: its ordinal, its batch's GPFIFO index,
+        """Run, and return a `TIMING` record for each profiled launch: its ordinal, its batch's number,
         and when it started and ended. The software device's times are modelled.
 
         Batches run one at a time, since a replay writes the same timestamp slots.
@@ -344,24 +352,19 @@ class Program:
         stamps = np.frombuffer(loaded.allocations[Anchor.SEMAPHORES].view() or b"", np.int64)[1::2]
         by_batches = None if progress is None else self._counting_launches(progress, batch, index)
         found = []
-        for position, (symbol, shift) in enumerate(batches):
-            entry, number = selection.entries[position], selection.indices[position]
-            marked = _Selection([self._channel.mark_entry, entry], [number], self._namer, selection.uses)
+        feeder = self._feeder(selection)
+        for position, (number, (symbol, _)) in enumerate(zip(selection.indices, batches, strict=True)):
             so_far = by_batches and partial(_after_mark, by_batches, position)
-            submit = self._patches.submit if self._patches.waiting else self._channel.submit
-            self._channel.wait(submit(marked, marked.uses), timeout, so_far)
-            if symbol.profile is not None and symbol.references:
-                ordinals = (
-                    np.concatenate([np.arange(each.start, each.stop) for each in symbol.references]) + shift
-                )
-                found.append(
-                    _timings(
-                        ordinals,
-                        number,
-                        stamps[symbol.profile // SEMAPHORE_BYTES + ordinals],
-                        self._channel.mark_nanoseconds,
-                    )
-                )
+            for segment in feeder.segments(number):
+                entries = [self._channel.mark_entry, int(loaded.entries[segment.entry])]
+                marked = _Selection(entries, [number], self._namer, selection.uses)
+                runs = symbol.profile is not None and segment.ordinals and feeder.is_open(segment.guard)
+                submit = self._patches.submit if self._patches.waiting else self._channel.submit
+                self._channel.wait(submit(marked, marked.uses), timeout, so_far)
+                if runs:
+                    ordinals = np.concatenate([np.arange(each.start, each.stop) for each in segment.ordinals])
+                    ends = stamps[(symbol.profile or 0) // SEMAPHORE_BYTES + ordinals]
+                    found.append(_timings(ordinals, number, ends, self._channel.mark_nanoseconds))
         return np.concatenate([np.zeros(0, TIMING), *found])
 
     def counters(
@@ -399,6 +402,10 @@ class Program:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _after_entries(by_batches: Callable[[int], Any], feeder: Feeder, ended: int) -> None:
+    by_batches(feeder.batches_ended(ended))
 
 
 def _after_mark(by_batches: Callable[[int], Any], earlier: int, ended: int) -> None:

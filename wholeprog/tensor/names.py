@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from copy import copy
 
-from wholeprog.dsl.schedule import Branches, Launch, Ordered, Repetition, Schedule
-from wholeprog.plan.trees import flattened
+from wholeprog.dsl.schedule import Schedule
 from wholeprog.validation import checked_identity
 
 _current: ContextVar[str | None] = ContextVar("name", default=None)
@@ -35,17 +33,4 @@ def recording_as(name: str | None) -> Iterator[None]:
 
 def renamed(schedule: Schedule, name: str | None) -> Schedule:
     """A copy, since a user's `call` may return launches that stand elsewhere too."""
-    if name is None:
-        return schedule
-    match schedule:
-        case Launch():
-            launch = copy(schedule)
-            launch.name = name
-            return launch
-        case Ordered():
-            return Ordered(tuple(renamed(part, name) for part in flattened(schedule, Ordered)))
-        case Branches():
-            return Branches(tuple(renamed(part, name) for part in flattened(schedule, Branches)))
-        case Repetition():
-            return Repetition(schedule.index, renamed(schedule.body, name))
-    return schedule
+    return schedule if name is None else schedule.renamed(name)

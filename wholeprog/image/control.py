@@ -1,0 +1,77 @@
+"""What an image leaves until it runs: words that are computed from scalars, and how batches are fed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from wholeprog.image.effects import Repeats
+from wholeprog.image.sites import Sites
+from wholeprog.image.symbols import TableName
+from wholeprog.plan.algebra import Index, Sum
+
+
+@dataclass(frozen=True, eq=False)
+class ComputedSites:
+    """Words to which the launcher adds the value of an expression.
+
+    Attributes:
+        axes: the index that runs along each of the sites' dimensions.
+        window: only the sites at these offsets are in the table. The others' blocks are in another.
+    """
+
+    table: TableName
+    sites: Sites
+    size: int
+    value: Sum
+    axes: tuple[Index, ...]
+    window: range
+
+
+class Segment(NamedTuple):
+    """One GPFIFO entry of a batch, on the first pass of every loop.
+
+    Attributes:
+        ordinals: the launches that it sends, if the batch is profiled.
+        guard: the semaphore offset of the guard that turns those launches on or off, if there is one.
+    """
+
+    entry: int
+    ordinals: tuple[range, ...] = ()
+    guard: int | None = None
+
+
+class FeedLoop(NamedTuple):
+    """Entries that the launcher puts in the ring once for each pass.
+
+    Attributes:
+        entry_stride: what a pass adds to their GPFIFO indices, and `ordinal_stride` to their ordinals.
+        repeats: those round it, on which its count may depend. `first` is its first ordinal.
+        guard: the semaphore offset of the innermost guard over its passes. Once that is shut, none runs.
+    """
+
+    pass_index: Index
+    entry_stride: int
+    ordinal_stride: int
+    first: int
+    repeats: Repeats
+    guard: int | None
+    body: Feed
+
+
+Feed: TypeAlias = tuple["Segment | FeedLoop", ...]
+
+
+class BatchFeed(NamedTuple):
+    """A batch's entries. `strides` has what a pass of each repeat round the batch adds to their indices."""
+
+    steps: Feed
+    strides: tuple[int, ...]
+
+
+def steps_within(feed: Feed) -> Iterator[Segment | FeedLoop]:
+    for step in feed:
+        yield step
+        if isinstance(step, FeedLoop):
+            yield from steps_within(step.body)
