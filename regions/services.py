@@ -9,7 +9,7 @@ from wholeprog.encoding.bank0 import header_offsets
 from wholeprog.encoding.targets import Target
 from wholeprog.regions.kernel import KernelImage, Section
 from wholeprog.regions.output import FAILURE_LOG_BYTES, PRINTF_RING_BYTES
-from wholeprog.regions.scanning import constants_read
+from wholeprog.regions.scanning import constants_read, find_instructions
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,12 +37,13 @@ class Service:
         ]
 
 
-# At `grid.sync()`, blocks add to the second u32 and wait for its top bit to flip. So it needs no reset.
+# At `grid.sync()`, blocks add to the second u32 and wait for its top bit to flip.
 GRID_WORKSPACE = Service("grid_workspace", Section("grid workspace", 8), upper_first=True)
 PRINTF_RING = Service("printf_ring", Section("printf ring", PRINTF_RING_BYTES), host_reads=True)
 FAILURE_LOG = Service("failure_log", Section("failure log", FAILURE_LOG_BYTES), host_reads=True)
 SERVICES = (GRID_WORKSPACE, PRINTF_RING, FAILURE_LOG)
 
+_PARTS_OF_A_BARRIER = (("ATOM", "ATOMG", "RED", "REDG"), ("MEMBAR",), ("BAR",))
 _ASKED: WeakKeyDictionary[KernelImage, tuple[Service, ...]] = WeakKeyDictionary()
 
 
@@ -51,5 +52,12 @@ def services_of(kernel: KernelImage) -> tuple[Service, ...]:
     if kernel not in _ASKED:
         by_offset = {offset: each for each in SERVICES for offset, _ in each.words(kernel.target)}
         read = {by_offset[at] for at in constants_read(kernel.code, kernel.target, 0, tuple(by_offset))}
+        if GRID_WORKSPACE in read and not _may_wait_for_grid(kernel):
+            read.remove(GRID_WORKSPACE)
         _ASKED[kernel] = tuple(each for each in SERVICES if each in read)
     return _ASKED[kernel]
+
+
+def _may_wait_for_grid(kernel: KernelImage) -> bool:
+    """With -G, `this_grid()` reads the workspace's address even if it is only asked for a rank."""
+    return all(find_instructions(kernel.code, kernel.target, *opcodes) for opcodes in _PARTS_OF_A_BARRIER)
