@@ -38,6 +38,7 @@ class Switch(Enum):
     SAME_ADDRESSES = "same-addresses"
     BAR0_DOORBELL = "bar0-doorbell"
     DEFAULT_PREEMPTION = "default-preemption"
+    SHARED_COPY_GROUP = "shared-copy-group"
     HOST_TABLES = "host-tables"
     HOST_BUFFERS = "host-buffers"
     SINGLE_LINE_UPLOADS = "single-line-uploads"

@@ -82,17 +82,45 @@ def test_the_clocks_are_raised_and_a_refusal_is_only_reported(install):
         assert not facts["clocks_raised"] and not facts["preemptible"]
 
 
-def test_work_survives_another_process_only_if_it_can_be_preempted(install):
-    install().gpu.contended = True
-    with wp.open_device("nvidia") as device:
-        ladder.one_store(device)
-    fault = pytest.raises(wp.DeviceFault, match="Xid 109: the work could not be preempted")
-    with wp.Device(open_nvidia(switches="default-preemption")) as device, fault:
-        ladder.one_store(device)
+def test_preemption_is_asked_for_as_cuda_asks(install):
+    kernel = install()
+    for switches in ("", "default-preemption"):
+        with wp.Device(open_nvidia(switches=switches)):
+            assert kernel.gpu.compute_channel.group.preemptible == (not switches)
 
 
-def test_every_copy_engines_xid_has_a_name():
+def test_the_xids_of_copy_engines_and_of_failed_preemption_have_names():
     assert {faults.explain_xid(xid).kind for xid in (39, 40, 41, 70, 71, 72, 75, 76, 77)} == {"copy-engine"}
+    assert "could not be preempted" in faults.explain_xid(109).detail
+
+
+def test_without_the_debugger_the_channel_tells_the_address(install):
+    install().rm.refuses_debugger = True
+    launch = ladder.kernels()["store"].launch(np.uint64(0x77_0000_0040), grid=1, block=1)
+    with pytest.raises(wp.DeviceFault, match="Xid 31") as caught:
+        wp.run(wp.Plan(launch).realize("sm_86"), device="nvidia")
+    assert caught.value.address == 0x77_0000_0040
+
+
+def test_a_buffer_is_read_and_written_while_a_kernel_runs(install):
+    install(GB10)
+    source = 'extern "C" __global__ void spin(volatile int* p) { p[1] = 7; while (!p[0]) {} }'
+    spin = wp.compile(source)["spin"].launch(wp.Buffer("flags", np.int32, 2), grid=1, block=1)
+    with wp.Device(open_nvidia(patience=10)) as device:
+        spinning, other = device.load(wp.Plan(spin).realize("sm_121")), counter(device)
+        submission = spinning.submit()
+        while not spinning["flags"].get(wait=False)[1]:
+            assert not submission.done
+        other["counter"] = 5
+        assert other["counter"].get()[0] == 5 and not submission.done
+
+
+@pytest.mark.parametrize("size", [(4 << 30) - 1, 5 << 30])
+def test_gb10s_largest_buffers_avoid_huge_pages(install, size):
+    kernel = install(GB10)
+    with wp.open_device("nvidia") as device:
+        pages = kernel.spaces[0].ranges[device.raw.map(USER_ADDRESSES.start, size, Usage.DATA).address].pages
+        assert pages.gpu_cached and not pages.huge
 
 
 def test_the_cpu_would_read_gb10s_cached_memory_stale(install, monkeypatch):

@@ -12,7 +12,7 @@ from tests.layouts.digests import DRIVER_ENUMS, TINYGRAD_BRANCHES, extents, stru
 from tests.support.reference import reference_rows
 from wholeprog.driver import abi, channel, copier, faults, memory, uvm
 from wholeprog.driver.fence import FENCE_CODE, native_fence
-from wholeprog.driver.rm import choose_layouts
+from wholeprog.driver.rm import HOST_PAGES, choose_layouts
 
 # tinygrad has these, and the measured table has not.
 NOT_IN_TABLE = {
@@ -22,6 +22,8 @@ NOT_IN_TABLE = {
     "NV2080_CTRL_PERF_BOOST_PARAMS",
     "NV2080_CTRL_GR_SET_CTXSW_PREEMPTION_MODE_PARAMS",
     "NV83DE_CTRL_DEBUG_SET_EXCEPTION_MASK_PARAMS",
+    "NV2080_CTRL_CE_GET_CAPS_V2_PARAMS",
+    "NV906F_CTRL_GET_MMU_FAULT_INFO_PARAMS",
 }
 
 
@@ -41,7 +43,7 @@ def test_layouts_equal_the_measured_table():
 @pytest.mark.parametrize("branch", TINYGRAD_BRANCHES)
 def test_layouts_equal_tinygrads(branch):
     ours = structs(f"{branch}.99")
-    del ours["NvNotification"]  # tinygrad does not read the notifier
+    del ours["NvNotification"], ours[abi.CHANNEL_FAULT.name]  # tinygrad reads neither
     for name, struct in ours.items():
         theirs = getattr(tinygrad(branch), name)
         expected = {field: (offset, ctypes.sizeof(kind)) for field, kind, offset in theirs._real_fields_}
@@ -62,6 +64,7 @@ def test_every_known_branch_is_modelled():
 
 def test_numbers_equal_the_table_or_tinygrads():
     table = {row["name"]: row["value"] for row in reference_rows("driver-constants.tsv")}
+    table["NV906F_CTRL_CMD_GET_MMU_FAULT_INFO"] = "0x906f0106"  # in neither; from ctrl906f.h
     for member in (member for enum in DRIVER_ENUMS for member in enum):
         expected = int(table[member.name], 0) if member.name in table else getattr(tinygrad(610), member.name)
         assert member == expected, member.name
@@ -92,6 +95,11 @@ def test_memory_attributes_equal_tinygrads():
     video = {"GPU_CACHEABLE": "YES", "ZBC": "PREFER_NO_ZBC"}
     assert memory.VIDEO.attr2 == packed("NVOS32_ATTR2", **video)
     assert memory.VIDEO_HUGE.attr2 == packed("NVOS32_ATTR2", PAGE_SIZE_HUGE="2MB", **video)
+    cached = {"LOCATION": "PCI", "PHYSICALITY": "ALLOW_NONCONTIGUOUS"}
+    for kind, pages in ((memory.SYSTEM_HUGE, "HUGE"), (memory.SYSTEM_64K, "BIG"), (memory.SYSTEM_4K, "4KB")):
+        assert kind.attr == packed("NVOS32_ATTR", PAGE_SIZE=pages, **cached)
+    own = {"PHYSICALITY": "NONCONTIGUOUS", "COHERENCY": "CACHED", "MAPPING": "NO_MAP"}
+    assert packed("NVOS02_FLAGS", **own) == HOST_PAGES
     flags = "IGNORE_BANK_PLACEMENT ALIGNMENT_FORCE MEMORY_HANDLE_PROVIDED MAP_NOT_REQUIRED PERSISTENT_VIDMEM"
     names = vars(tinygrad(610))
     assert memory.VIDEO.flags == sum(names[f"NVOS32_ALLOC_FLAGS_{flag}"] for flag in flags.split())

@@ -432,8 +432,8 @@ def test_a_failure_at_each_call_is_clear_and_leaks_nothing(install, chip, failur
             assert all(any(word in text for word in ("NV", "UVM_", "/dev/", "/proc/")) for text in messages)
     # Optional are the clocks, the two reads of a fault's details, and for each of two groups the debugger,
     # its mask and preemption. The four calls that get a buffer in huge pages have a fall-back, and
-    # on GB10 so has the reading of free memory before them.
-    assert survived == (0 if failure == "ctrl-c" else 1 + 2 + 2 * 3 + 4 + (chip is GB10))
+    # on GB10 so has the reading of free memory before them. So have four questions about copy engines.
+    assert survived == (0 if failure == "ctrl-c" else 1 + 2 + 2 * 3 + 4 + 4 + (chip is GB10))
 
 
 @pytest.mark.parametrize("request_number", [0x30000001, 0x4B, 0x25, 0x19, 0x49, 0x21, 0x1B])

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from wholeprog.cli.output import DeviceOption, JsonOption, TargetOption, print_json, print_table, table_sizes
 from wholeprog.dsl.buffers import Buffer
-from wholeprog.dsl.expressions import Expression, Scalar
+from wholeprog.plan.expressions import Expression, Scalar
 from wholeprog.dsl.module import load
 from wholeprog.dsl.plan import Plan
 from wholeprog.dsl.schedule import Schedule, repeat

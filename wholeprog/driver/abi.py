@@ -66,6 +66,10 @@ PERF_BOOST = c_struct("NV2080_CTRL_PERF_BOOST_PARAMS", flags=U32, duration=U32)
 PREEMPTION_MODE = c_struct(
     "NV2080_CTRL_GR_SET_CTXSW_PREEMPTION_MODE_PARAMS", flags=U32, hChannel=HANDLE, gfxpPreemptMode=U32,
     cilpPreemptMode=U32, grRouteInfo=ROUTE_INFO)
+COPY_ENGINE_CAPS = c_struct("NV2080_CTRL_CE_GET_CAPS_V2_PARAMS", ceEngineType=U32, capsTbl=blob(2))
+CHANNEL_FAULT = c_struct(
+    "NV906F_CTRL_GET_MMU_FAULT_INFO_PARAMS", addrHi=U32, addrLo=U32, faultType=U32, faultString=blob(32),
+    shaderProgramVA=array(U64, 7))
 EXCEPTION_MASK = c_struct("NV83DE_CTRL_DEBUG_SET_EXCEPTION_MASK_PARAMS", exceptionMask=U32)
 SMS_PER_READ = 100
 SM_ERROR = c_struct(

@@ -136,6 +136,18 @@ class Group:
     preemptible: bool
 
 
+def start_copy_group(
+    gpu: Gpu, space: UvmAddressSpace, channel: GpuChannel, engine: int, undo: system.Undo
+) -> None:
+    """Start a copy channel on an engine of its own, where running kernels do not hold it up."""
+    client = gpu.client
+    parameters = abi.CHANNEL_GROUP.build(engineType=engine, hVASpace=space.handle)
+    group = client.allocate(gpu.device, Class.KEPLER_CHANNEL_GROUP_A, parameters)
+    undo.add(client.free, gpu.device, group)
+    channel.start(group, 0, space, undo)  # the driver refuses a context share here
+    client.control(group, Control.NVA06C_CTRL_CMD_GPFIFO_SCHEDULE, client.layouts.schedule, bEnable=1)
+
+
 def start_group(
     gpu: Gpu,
     space: UvmAddressSpace,

@@ -89,3 +89,12 @@ def add_address(fault: RawFault, gpu: Gpu, debugger: int) -> RawFault:
     access = ACCESSES.get(entry.accessType, "an access")
     detail = f"{fault.detail}; the MMU reports {access} at {entry.faultAddress:#x}"
     return replace(fault, kind="out-of-bounds", detail=detail, address=entry.faultAddress)
+
+
+def add_channels_address(fault: RawFault, gpu: Gpu, channel: int) -> RawFault:
+    """The channel keeps an MMU fault's address even where the debugger does not, and tells it once."""
+    with suppress(DeviceError):
+        reply = gpu.client.control(channel, Control.NV906F_CTRL_CMD_GET_MMU_FAULT_INFO, abi.CHANNEL_FAULT)
+        address = reply.addrHi << 32 | reply.addrLo
+        return replace(fault, detail=f"{fault.detail}; the MMU reports {address:#x}", address=address)
+    return fault

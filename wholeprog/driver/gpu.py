@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import errno
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from wholeprog.driver import abi, nodes, rm, system
@@ -14,6 +15,8 @@ from wholeprog.errors import DeviceError
 
 MOST_CARDS = 64  # the array must be at least as long as the host has GPUs
 BINARY_UUID = 2
+COPY_ENGINE_TYPES = range(9, 19)  # NV2080_ENGINE_TYPE_COPY0 to COPY9
+BELONGS_TO_GRAPHICS = 1  # among a copy engine's capabilities
 BOOST_TO_MAX_FOR_CUDA, UNTIL_CLEARED = 0x12, 0xFFFF_FFFF
 GB10 = (0x1B0, 0xB)  # architecture and implementation; NVIDIA's sources call the chip GB20B
 # The headers have SM versions for 12.0 and 12.1, though GB202 and GB10 both report 10.4 today.
@@ -146,6 +149,18 @@ class Gpu:
             flags=BOOST_TO_MAX_FOR_CUDA,
             duration=UNTIL_CLEARED,
         )
+
+    def independent_copy_engine(self) -> int | None:
+        """The type of a copy engine that is scheduled apart from the graphics engine, if there is one."""
+        command = Control.NV2080_CTRL_CMD_CE_GET_CAPS_V2
+        for engine in COPY_ENGINE_TYPES:
+            with suppress(DeviceError):  # the chip has no engine of this number
+                reply = self.client.control(
+                    self.subdevice, command, abi.COPY_ENGINE_CAPS, ceEngineType=engine
+                )
+                if not reply.capsTbl[0] & BELONGS_TO_GRAPHICS:
+                    return engine
+        return None
 
     def uuid(self) -> bytes:
         command = Control.NV2080_CTRL_CMD_GPU_GET_GID_INFO

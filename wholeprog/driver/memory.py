@@ -24,7 +24,7 @@ TYPE_IMAGE, TYPE_NOTIFIER = 0, 13
 GENERIC_FORMAT = 6
 USUAL_FLAGS = 0xC101  # ignore bank placement, force alignment, handle provided, no GPU mapping by RM
 PERSISTENT_VIDMEM = 0x1_0000
-PAGES_4K, PAGES_HUGE = 1 << 23, 3 << 23
+PAGES_4K, PAGES_64K, PAGES_HUGE = 1 << 23, 2 << 23, 3 << 23
 LOCATION_PCI = 1 << 25
 NONCONTIGUOUS, CONTIGUOUS, ALLOW_NONCONTIGUOUS = 1 << 27, 2 << 27, 3 << 27
 CPU_CACHED = 1 << 29
@@ -72,6 +72,10 @@ SYSTEM_CACHED = replace(SYSTEM, attr=LOCATION_PCI | ALLOW_NONCONTIGUOUS, attr2=V
 SYSTEM_HUGE = replace(
     SYSTEM_CACHED, attr=SYSTEM_CACHED.attr | PAGES_HUGE, attr2=VIDEO_HUGE.attr2, page=HUGE_PAGE
 )
+# Past this size, system memory in huge pages has been found to leave 64 KiB unmapped, cause unknown.
+LARGEST_HUGE_BYTES = (4 << 30) - HUGE_PAGE
+SYSTEM_64K = replace(SYSTEM_CACHED, attr=SYSTEM_CACHED.attr | PAGES_64K, page=GRANULE)
+SYSTEM_4K = replace(SYSTEM_CACHED, attr=SYSTEM_CACHED.attr | PAGES_4K)
 
 
 @dataclass(frozen=True)
@@ -139,10 +143,15 @@ class Allocator:
 
     def allocate_for_gpu(self, address: int, size: int) -> GpuAllocation:
         """The memory that is fastest for kernels. It is not zeroed, and only the copy engine reaches it."""
-        small, huge = (VIDEO, VIDEO_HUGE) if self._gpu.has_video_memory else (SYSTEM_CACHED, SYSTEM_HUGE)
+        if self._gpu.has_video_memory:
+            small, large = VIDEO, VIDEO_HUGE
+        else:  # left to choose, as for SYSTEM_CACHED, the driver may take huge pages
+            small, large = (
+                (SYSTEM_CACHED, SYSTEM_HUGE) if size <= LARGEST_HUGE_BYTES else (SYSTEM_4K, SYSTEM_64K)
+            )
         if size >= HUGE_PAGE:
-            with suppress(DeviceError):  # a host that has run for long may have no huge pages left
-                return self.allocate(address, size, huge, visible=False)
+            with suppress(DeviceError):  # a host that has run for long may have no large pages left
+                return self.allocate(address, size, large, visible=False)
         return self.allocate(address, size, small, visible=False)
 
     def adopt(self, address: int, size: int, backing: memoryview) -> GpuAllocation:

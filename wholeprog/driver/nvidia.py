@@ -156,12 +156,14 @@ class NvidiaDevice:
 
         self._compute = new_channel(Class(gpu.target.compute_class), ring_entries)
         self._channels = [self._compute]
-        self._copier = None
+        self._copier = self._copy_engine = None
         undone = {Usage.DATA: Switch.HOST_BUFFERS, Usage.TABLE: Switch.HOST_TABLES}
         self._on_gpu = {usage for usage, switch in undone.items() if switch not in switches}
         if self._on_gpu:
             self._channels.append(new_channel(gpu.choose_class("copy", COPY_CLASSES), copier.RING_ENTRIES))
             self._copier = copier.Copier(self._channels[-1], self._allocator, patience, undo)
+            if Switch.SHARED_COPY_GROUP not in switches:
+                self._copy_engine = gpu.independent_copy_engine()
         self._mappings: dict[int, NvidiaMemory] = {}
         undo.add(release_all, self._mappings)
         self._group = system.Undo()
@@ -176,10 +178,11 @@ class NvidiaDevice:
         self._sms_read_at = time.monotonic()
         if self._copier is not None:
             self._copier.restart()
-        with self._group.on_failure():
-            self._granted = channel.start_group(
-                self._gpu, self._space, self._channels, self.facts.switches, self._group
-            )
+        together = self._channels if self._copy_engine is None else [self._compute]
+        with self._group.on_failure() as undo:
+            self._granted = channel.start_group(self._gpu, self._space, together, self.facts.switches, undo)
+            if self._copy_engine is not None:
+                channel.start_copy_group(self._gpu, self._space, self._channels[-1], self._copy_engine, undo)
 
     def _check_open(self) -> None:
         if self._unusable is not None:
@@ -196,6 +199,7 @@ class NvidiaDevice:
             "video_memory": gpu.has_video_memory,
             "classes": [self._compute.kind.name, *(each.engine.name for each in self._channels)],
             "clocks_raised": self._clocks_raised,
+            "independent_copy_engine": self._copy_engine is not None,
             "preemptible": self._granted.preemptible,
             "debugger": self._granted.debugger is not None,
             "debugger_defers_faults": self._granted.defers_faults,
@@ -273,7 +277,10 @@ class NvidiaDevice:
         return None if found is quiet else found
 
     def _with_detail(self, fault: RawFault) -> RawFault:
-        return faults.add_detail(fault, self._gpu, self._granted.debugger, self._compute.handle)
+        found = faults.add_detail(fault, self._gpu, self._granted.debugger, self._compute.handle)
+        if fault.kind == "out-of-bounds" and found.address is None:
+            return faults.add_channels_address(found, self._gpu, self._compute.handle)
+        return found
 
     def acquire(self) -> None:
         system.fence()

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from wholeprog.driver.fence import native_fence
+from wholeprog.driver.fence import native_fence as native_fence
 from wholeprog.errors import DeviceError
 
 MAP_FIXED = 0x10
@@ -161,9 +161,9 @@ class Undo:
             warnings.warn(f"while releasing GPU resources: {failures[0]}", RuntimeWarning, stacklevel=2)
 
     @contextmanager
-    def on_failure(self) -> Iterator[None]:
+    def on_failure(self) -> Iterator[Undo]:
         try:
-            yield
+            yield self
         except BaseException:
             self.run()
             raise

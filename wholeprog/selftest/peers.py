@@ -12,6 +12,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -49,7 +50,8 @@ def cuda_graphs(request: dict[str, Any]) -> dict[str, float]:
 
     call("cuCtxSetCurrent", made("cuDevicePrimaryCtxRetain", 0))
     kernel = made("cuModuleGetFunction", made("cuModuleLoadData", EMPTY_KERNEL), b"empty")
-    stream, seconds = made("cuStreamCreate", NON_BLOCKING_STREAM), {}
+    stream = made("cuStreamCreate", NON_BLOCKING_STREAM)
+    seconds: dict[str, float] = {}
     for launches in request["lines"]:
         graph = ctypes.c_void_p()
         call("cuStreamBeginCapture_v2", stream, GLOBAL_CAPTURE)
@@ -58,7 +60,7 @@ def cuda_graphs(request: dict[str, Any]) -> dict[str, float]:
         call("cuStreamEndCapture", stream, ctypes.byref(graph))
         ready = made("cuGraphInstantiateWithFlags", graph, ctypes.c_ulonglong(0))
         sent, ended = time_replays(
-            lambda ready=ready: call("cuGraphLaunch", ready, stream),  # type: ignore[misc]
+            partial(call, "cuGraphLaunch", ready, stream),
             lambda _: call("cuStreamSynchronize", stream),
         )
         seconds |= {f"submit {launches}": sent, f"run {launches}": ended}

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from wholeprog.device import RawDevice
+from wholeprog.device import RawDevice, Switch
 from wholeprog.errors import DeviceError, DeviceFault, Error
 from wholeprog.runtime.device import Device
 from wholeprog.runtime.selftest import ladder
@@ -24,6 +24,7 @@ Outcome = dict[str, Any]
 REPORT_VERSION = 1
 # No step starts after this, and none takes much over a minute, which keeps a whole run under eight.
 LAST_START_SECONDS = 400.0
+_OPENING_SWITCHES = (Switch.SHARED_COPY_GROUP, Switch.BAR0_DOORBELL, Switch.SAME_ADDRESSES)
 _REJECTED_SET_UP = re.compile(r"Xid (13|69)\b")
 
 
@@ -76,7 +77,7 @@ def climb(
             stack.close()
             subject = stack.enter_context(Device(open_raw()))
 
-        openings = Step("open", open_first, switches=ladder.RAW_STEPS[0].switches), Step("reopen", reopen)
+        openings = Step("open", open_first, switches=_OPENING_SWITCHES), Step("reopen", reopen)
         steps = [openings[0], *ladder.RAW_STEPS, openings[1], *ladder.KERNEL_STEPS, *further]
         report["steps"], report["warnings"] = [{"name": step.name, "result": "not run"} for step in steps], []
         for number, step in enumerate(steps):
@@ -117,7 +118,7 @@ def _attempt(step: Step, subject: Any, session: Session) -> tuple[Outcome, Excep
 def _advice(step: Step, subject: Any, error: Exception) -> Outcome:
     """The switches that are still off and may help, and the step's own advice."""
     # A device that did not open has no facts. A switch can help only if the driver refused a request.
-    on_gpu = subject.facts.kind == "nvidia" if subject else "NV_ESC_RM_" in str(error)
+    on_gpu = subject.facts.kind == "nvidia" if subject else "failed with" in str(error)
     if not on_gpu:
         return {}
     suspects = (*step.switches, *(ladder.SET_UP_SWITCHES if _REJECTED_SET_UP.search(str(error)) else ()))

@@ -8,6 +8,7 @@ from tests.driver.model.facts import bits, get, insist, put
 from wholeprog.device import USER_ADDRESSES, Usage
 from wholeprog.simulator import SoftwareDevice
 
+GRAPHICS, OFF_THE_BUS = 1, 79
 DOORBELL, GP_PUT = 0x90, 0x8C
 WARP_ERRORS = {"misaligned": 0x0F, "illegal-instruction": 0x09, "shared-out-of-bounds": 0x0E}
 
@@ -20,6 +21,7 @@ class Group(list):
     """Channels that share a context."""
 
     preemptible = False
+    engine_type, rm_space = GRAPHICS, None
 
 
 class Gpu:
@@ -27,7 +29,6 @@ class Gpu:
 
     Attributes:
         stalled: it takes work and does none, and reports nothing.
-        contended: another process wants it, which ends work that cannot be preempted.
         doorbells_to_lose: so many of the next doorbells go unheard.
         overtaken: the doorbells that arrived before their GPPut, and so announced nothing.
         compute_entries: the ring entries that compute channels have been given.
@@ -39,7 +40,7 @@ class Gpu:
         self.uuid = bytes(range(0xA0 + index, 0xB0 + index))
         self.channels, self.tokens = [], itertools.count(0x4000_0002)
         self.usermode, self.stalled, self.compute_entries = None, False, 0
-        self.doorbell_in_bar1 = self.at_full_clocks = self.contended = False
+        self.doorbell_in_bar1 = self.at_full_clocks = False
         self.doorbells_to_lose = self.overtaken = 0
 
     @property
@@ -136,9 +137,13 @@ class Channel:
         if self.runner is not None:
             self.runner.work()
 
+    @property
+    def busy(self):
+        return isinstance(self.runner, ComputeEngine) and self.runner.device._engine.busy
+
     def fault(self, xid):
         """The channels of a group stop together."""
-        for channel in self.group:
+        for channel in self.gpu.channels if xid == OFF_THE_BUS else self.group:
             channel.faulted = True
             put(channel.notifier, 8, xid)
             put(channel.notifier, 14, 0xFFFF, "H")
@@ -174,9 +179,6 @@ class ComputeEngine:
         for area in channel.space.ranges.values():
             if area not in self.mapped and area.complete and area.base in USER_ADDRESSES:
                 self.mapped[area] = device.map(area.base, area.length, Usage.DATA, backing=area.bytes())
-        if channel.gpu.contended and not channel.group.preemptible:
-            channel.fault(109)
-            return
         if channel.pending:  # one at a time, so that a host that does not wait for ring space is caught
             device.ring[self.sent % channel.entries] = channel.take()
             self.sent += 1
@@ -216,7 +218,8 @@ class CopyEngine:
         return self.registers[upper] << 32 | self.registers[upper + 4]
 
     def work(self):
-        if not self.channel.pending:
+        # On the graphics engine's runlist, a copy may have to wait for the kernels that were sent before it.
+        if not self.channel.pending or any(other.busy for other in self.channel.group):
             return
         entry = self.channel.take()
         insist(bits(entry, 62, 42) and bits(entry, 1, 0) == 0, "a control entry")

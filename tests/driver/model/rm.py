@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tests.driver.model import nvproxy
-from tests.driver.model.facts import MIB, bits, get, insist, put, require
-from tests.driver.model.gpu import Channel, Group
+from tests.driver.model.facts import GIB, MIB, bits, get, insist, put, require
+from tests.driver.model.gpu import GRAPHICS, Channel, Group
 
 CLIENT, DEVICE, SUBDEVICE, SYSTEM, VIDEO = 0x41, 0x80, 0x2080, 0x3E, 0x40
 SPACE, GROUP, SHARE, DEBUGGER = 0x90F1, 0xA06C, 0x9067, 0x83DE
+COPY_ENGINES = {9: 1, 10: 1, 12: 0, 13: 0}  # whether each belongs to the graphics engine; one is missing
 PINNED, HOPPER_USERMODE = 0x71, 0xC661
 ARGUMENT, BAD_CLIENT, BAD_HANDLE, BAD_PARENT, BAD_STATE = 0x1F, 0x23, 0x33, 0x36, 0x40
 NO_MEMORY, UNSUPPORTED, NOT_FOUND = 0x51, 0x56, 0x57
@@ -174,6 +175,8 @@ class ResourceManager:
         if item.kind == VIDEO:
             require(size <= self.video_free(item.gpu), NO_MEMORY)
         else:
+            may_be_huge = bits(attr, 24, 23) in (0, 3)
+            insist(size < 4 * GIB or not may_be_huge, "64 KiB just under 4 GiB would be left unmapped")
             insist(self.system_bytes() + size < self.kernel.host_available, "the machine has frozen")
         pages = item.state = Pages(size, item.kind == VIDEO, gpu_cached)
         pages.huge = huge
@@ -181,8 +184,11 @@ class ResourceManager:
         pages.soil()
 
     def _new_group(self, item, data):
-        require(get(data, 12) == 1, ARGUMENT)
+        require(get(data, 12) == GRAPHICS or COPY_ENGINES.get(get(data, 12)) == 0, ARGUMENT)
         item.state = Group()
+        item.state.engine_type = get(data, 12)
+        if item.state.engine_type != GRAPHICS:
+            item.state.rm_space = self.sibling(item, get(data, 8), [SPACE])
 
     def _new_share(self, item, data):
         require(get(data, 4) == 1, ARGUMENT)
@@ -192,8 +198,12 @@ class ResourceManager:
         sizes, memory = self.kernel.sizes, (SYSTEM, VIDEO)
         require(not self.mig, BAD_STATE)
         require(not any(data[28 : sizes.userd_handle_at]) and get(data, sizes.engine_type_at) < 2, ARGUMENT)
-        share = self.sibling(item, get(data, 24), [SHARE])
-        require(share.parent is item.parent, BAD_PARENT)
+        if (rm_space := item.parent.state.rm_space) is None:
+            share = self.sibling(item, get(data, 24), [SHARE])
+            require(share.parent is item.parent, BAD_PARENT)
+            rm_space = share.state
+        else:
+            require(get(data, 24) == 0, ARGUMENT)
         notifier = self.sibling(item, get(data, 0), memory).state
         self.sibling(item, get(data, 4), memory)
         userd = self.sibling(item, get(data, sizes.userd_handle_at), memory, NOT_FOUND).state
@@ -203,10 +213,13 @@ class ResourceManager:
         insist(userd_offset % 512 == 0 and userd_offset + 512 <= userd.size, f"USERD at {userd_offset:#x}")
         insist(notifier.kernel_mapped, "the notifier is not of the notifier type")
         item.state = Channel(
-            item.gpu, item.parent.state, share.state, ring, entries, userd, userd_offset, notifier
+            item.gpu, item.parent.state, rm_space, ring, entries, userd, userd_offset, notifier
         )
 
     def _new_engine(self, item, data):
+        require(
+            item.kind in item.gpu.chip.copies or item.parent.state.group.engine_type == GRAPHICS, ARGUMENT
+        )
         item.parent.state.engine = item.kind
 
     def _new_usermode(self, item, data):
@@ -283,9 +296,11 @@ class ResourceManager:
             0x20801303: ([SUBDEVICE], sizes.memory_info, self._memory_info),
             0x20801701: ([SUBDEVICE], 16, self._architecture),
             0x2080200A: ([SUBDEVICE], 8, self._boost),
+            0x20802A03: ([SUBDEVICE], 8, self._copy_engine),
             0x83DE0309: ([DEBUGGER], 4, self._exception_mask),
             0x83DE030C: ([DEBUGGER], 4824, self._sm_errors),
             0x83DE0328: ([DEBUGGER], 72, self._mmu_faults),
+            0x906F0106: (channels, 104, self._channel_fault),
             0xA06C0101: ([GROUP], sizes.schedule, self._schedule),
             0xC36F0108: (channels, 4, self._token),
         }
@@ -298,6 +313,15 @@ class ResourceManager:
     def _boost(self, item, data):
         require(get(data, 4) <= 3600 or get(data, 4) == 0xFFFF_FFFF, ARGUMENT)
         item.gpu.at_full_clocks = bits(get(data, 0), 1, 0) == 2 and get(data, 4) == 0xFFFF_FFFF
+
+    def _copy_engine(self, item, data):
+        require(get(data, 0) in COPY_ENGINES, UNSUPPORTED)
+        data[4] = 0x20 | COPY_ENGINES[get(data, 0)]
+
+    def _channel_fault(self, item, data):
+        address, _ = item.state.mmu_fault or (0, 0)
+        put(data, 0, address >> 32)
+        put(data, 4, address % (1 << 32))
 
     def _preemption(self, item, data):
         group = self.sibling(item, get(data, 4), [GROUP]).state

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from wholeprog.device import USER_ADDRESSES, RawDevice, Switch, Usage
 from wholeprog.dsl.batches import batch
 from wholeprog.dsl.buffers import Buffer
-from wholeprog.dsl.expressions import Scalar
+from wholeprog.plan.expressions import Scalar
 from wholeprog.dsl.module import Module, compile
 from wholeprog.dsl.plan import Plan
 from wholeprog.dsl.schedule import Schedule, concurrent, repeat
@@ -218,7 +218,7 @@ RAW_STEPS = (
         semaphore,
         switches=(Switch.BAR0_DOORBELL, Switch.SAME_ADDRESSES, Switch.DEFAULT_PREEMPTION),
     ),
-    Step("copies", copies, switches=(Switch.HOST_BUFFERS, Switch.HOST_TABLES)),
+    Step("copies", copies, switches=(Switch.SHARED_COPY_GROUP, Switch.HOST_BUFFERS, Switch.HOST_TABLES)),
 )
 # The steps of later features, each from a file of its own, follow those that they build on.
 FEATURE_STEPS: tuple[Step, ...] = ()
