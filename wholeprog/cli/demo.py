@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from wholeprog.cli.output import DeviceOption, JsonOption, TargetOption, print_json, print_table, table_sizes
 from wholeprog.dsl.buffers import Buffer
-from wholeprog.plan.expressions import Expression, Scalar
 from wholeprog.dsl.module import load
 from wholeprog.dsl.plan import Plan
 from wholeprog.dsl.schedule import Schedule, repeat
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.errors import Error
+from wholeprog.plan.expressions import Expression, Scalar
 from wholeprog.runtime.device import open_device, run
 
 LAYERS, ROWS, WIDTH, HIDDEN = 12, 32, 64, 128

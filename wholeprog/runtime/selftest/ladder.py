@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from wholeprog.device import USER_ADDRESSES, RawDevice, Switch, Usage
 from wholeprog.dsl.batches import batch
 from wholeprog.dsl.buffers import Buffer
-from wholeprog.plan.expressions import Scalar
 from wholeprog.dsl.module import Module, compile
 from wholeprog.dsl.plan import Plan
 from wholeprog.dsl.schedule import Schedule, concurrent, repeat
@@ -20,6 +19,7 @@ from wholeprog.encoding.gpfifo import gpfifo_entry
 from wholeprog.encoding.semaphores import SEMAPHORE_BYTES, release
 from wholeprog.encoding.targets import KIB, WARP_SIZE
 from wholeprog.errors import DeviceFault, Error
+from wholeprog.plan.expressions import Scalar
 from wholeprog.runtime.device import Device
 from wholeprog.runtime.selftest.step import KERNEL_SECONDS, Measurements, Step, expect, results
 
