@@ -311,5 +311,6 @@ KERNEL(multiplies_in_place) {
         mma_sync(c, a, b, c);
         store_matrix_sync(products[warp], c, 16, mem_row_major);
     }
+    __syncwarp();
     out[THREAD] = products[warp][255 - 3 * LANE];
 }

@@ -59,7 +59,7 @@ def sources_of(module, *names):
     """Every handler, one chunk of each kernel, and all that they and the scheduler call."""
     sources = [scheduler.begin.source()]
     for name in names:
-        program = DecodedKernel(memoryview(module[name].image("sm_121").code), SM121, instrumented=False)
+        program = DecodedKernel(memoryview(module[name].image("sm_121").code), SM121, instrumented=0)
         steps = program.steps
         guesses = {pc: (0,) * 32 for pc, step in steps.items() if step.handler.moves}
         sources += (

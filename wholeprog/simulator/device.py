@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 from wholeprog.device import Counters, DeviceFacts, Memory, RawFault, Usage
 from wholeprog.encoding.targets import Target, find_target
-from wholeprog.errors import DeviceError
+from wholeprog.errors import DeviceError, DeviceFault
+from wholeprog.findings import Checks
 from wholeprog.simulator.checks.footprints import Ranges
 from wholeprog.simulator.commands.channel import Channel
 from wholeprog.simulator.commands.compute import ComputeEngine
@@ -29,7 +30,8 @@ class SoftwareDevice:
     """A `RawDevice` that executes SASS on the CPU. All its work happens inside `poll`.
 
     Args:
-        check: also report races, and reads of shared or local memory that was never written.
+        check: also report races, and reads of shared or local memory that was never written. A `Checks`
+            gives options. Either way, the attribute `checks` has the findings.
         cores: for launches whose blocks are independent. The default is $WHOLEPROG_CORES, or all.
         watchdog: the modelled cycles that may pass with no warp finishing. The default is
             $WHOLEPROG_WATCHDOG, or 2**33.
@@ -40,7 +42,7 @@ class SoftwareDevice:
         self,
         target: str | Target,
         *,
-        check: bool = False,
+        check: bool | Checks = False,
         ring_entries: int = 1024,
         cores: int | None = None,
         watchdog: int | None = None,
@@ -65,9 +67,10 @@ class SoftwareDevice:
             patience=_PATIENCE_SECONDS,
         )
         self.ring = memoryview(bytearray(8 * ring_entries)).cast("Q")
-        self._memory = PageTable(shadowed=check)
+        self._memory = PageTable(shadowed=bool(check))
         self._loader = Loader(target, self._memory, sm_count, min(watchdog, 1 << 63))
-        self._checking = Checking(self._loader) if check else None
+        self.checks = check if isinstance(check, Checks) else Checks() if check else None
+        self._checking = self.checks and Checking(self._loader, self.checks)
         self._engine = ComputeEngine(Host(self._loader, cores, self._checking))
         self._lock = threading.RLock()
         self._closed = False
@@ -93,6 +96,8 @@ class SoftwareDevice:
             if not self._closed:
                 self._memory.unmap(memory)
                 self._loader.forget()
+                if self._checking:
+                    self._checking.forget()
 
     def doorbell(self, put: int) -> None:
         self._require_open()
@@ -116,7 +121,9 @@ class SoftwareDevice:
             return self._fault
 
     def acquire(self) -> None:
-        """Nothing to do: the host's own cores made the writes, and `poll` has waited for them."""
+        """The host's own cores made the writes, so they are visible. The checks' warnings are given now."""
+        if self.checks:
+            self.checks._announce()
 
     def abandon(self) -> RawFault | None:
         with self._lock:
@@ -133,6 +140,26 @@ class SoftwareDevice:
             if self._engine.busy and self._fault is None:
                 raise DeviceError("counters cannot be turned on or off while a launch is running")
             self._engine.observe(observer)
+
+    def name_findings(self, name: Callable[[RawFault], DeviceFault]) -> None:
+        """Say how a finding gets its kernel and source line, by which it may be suppressed."""
+        if self._checking:
+            self._checking.name = name
+
+    def on_launch(self, callback: Callable[[int, int], object] | None) -> None:
+        """With `check=True`, have each launch's QMD address and grid id reported just before it starts."""
+        self._require_checks().on_launch = callback
+
+    def mark_unwritten(self, address: int, size: int) -> None:
+        """With `check=True`, say that these bytes are temporary memory that holds nothing now.
+
+        A kernel that reads them before anything has written them gets an `unwritten-temporary` warning.
+        """
+        self._require_checks()
+        region = self._memory.find(address, size)
+        if region is None or size < 0:
+            raise DeviceError(f"the {size} bytes at {address:#x} are not inside one mapping")
+        region.mark_unwritten(address - region.address, size)
 
     def on_footprint(self, callback: Callable[[int, int, Ranges], object] | None) -> None:
         """With `check=True`, have each launch's footprint in global memory reported when the launch ends.

@@ -80,12 +80,19 @@ def mark(worker: Worker, record: Record, touch: Touch, mapping: Mapping, stretch
             pages[places[entry]].bits[address % PAGE_BYTES // _WORD_BITS] |= bits
 
 
+def each_unwritten_word(mapping: Mapping, stretch: Stretch) -> Iterator[tuple[ir.Elements, Value]]:
+    """A loop over the words of `Mapping.unwritten` that cover a stretch, each with the stretch's bits."""
+    for address, bits in each_bitmap_word(stretch):
+        word = ir.Elements(mapping.unwritten, U64).at((address - mapping.start) // _WORD_BITS)
+        yield ir.Elements(word, U64), bits
+
+
 def take_marks(pool: memoryview) -> NDArray[np.uint64]:
     """Empty the pool. Gives a row of words for each of its `PageMarks`."""
     words = np.frombuffer(pool, np.uint64)
     rows = words[1 : 1 + int(words[0]) * PageMarks.size // U64.size].reshape(-1, PageMarks.size // U64.size)
     taken = rows.copy()
-    words[0] = rows[:, _PAGE_WORDS] = 0
+    words[0] = rows[:, _PAGE_WORDS] = 0  # no core may take an old key for that of a page being added
     return taken
 
 

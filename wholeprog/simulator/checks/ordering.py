@@ -9,7 +9,7 @@ from itertools import takewhile
 from operator import or_
 
 from wholeprog.encoding.sass.instruction import Instruction
-from wholeprog.encoding.sass.operands import Immediate
+from wholeprog.encoding.sass.operands import RZ, Immediate
 from wholeprog.simulator.engine.state import Order, Space, Touch
 from wholeprog.simulator.jit.steps import Step
 from wholeprog.simulator.opcodes.emitter import Unit
@@ -18,13 +18,22 @@ _SPIN_LOOP_LENGTH, _BUSY_LOOP_LENGTH = 32, 256  # instructions, at most
 _NEARBY = 64
 _COPIES = ("MOV", "IMAD", "IADD", "IADD3", "PRMT", "LOP3", "SGXT")  # with which ptxas moves and widens values
 _ARITHMETIC = re.compile(r"[FDH](ADD|MUL|FMA|MNMX)2?|IADD3?|IMAD")
-# Where a warp is known to be converged, ptxas leaves a NOP in place of `__syncwarp`.
-_LANE_SYNCS = re.compile("NOP|WARPSYNC|ENDCOLLECTIVE|BAR|MEMBAR|SHFL|VOTE|MATCH|REDUX|LDSM|STSM")
-_MEMORY_UNITS = (Unit.SHARED, Unit.GLOBAL, Unit.ATOMIC)
 
 
 def is_strong(step: Step) -> bool:
     return step.instruction.modifiers.get("order", "").startswith(("STRONG", "MMIO"))
+
+
+def is_narrow(step: Step) -> bool:
+    """Whether it is strong for its own block only, as `atomicAdd_block` is."""
+    return step.instruction.modifiers.get("order", "").startswith(("STRONG.SM", "STRONG.CTA"))
+
+
+def is_syncthreads(step: Step) -> bool:
+    """Whether a BAR waits for the whole block at barrier 0. Warps may reach the others at different PCs."""
+    instruction, zero = step.instruction, Immediate(0)
+    operands = instruction.operands
+    return instruction.modifiers["mode"] != "ARV" and operands.get("a") == operands.get("b") == zero
 
 
 def blocks_are_independent(steps: Iterable[Step]) -> bool:
@@ -46,14 +55,21 @@ def _may_reach_other_blocks(step: Step) -> bool:
 
 
 def orders(steps: Mapping[int, Step]) -> dict[int, Order]:
-    """For each PC. SASS does not mark a volatile shared access, nor the load that seeds a CAS loop."""
+    """How each instruction takes part in races.
+
+    SASS does not mark a volatile shared access, nor the load that seeds a compare-and-swap loop, so those are
+    inferred from the code around them.
+    """
     plain = {pc for pc, step in steps.items() if not is_strong(step)}
     expanded = _expanded_atomics(steps)
     polls = {pc for loop in spin_loops(steps).values() for pc in loop} | set(_busy_polls(steps))
-    polls -= {*expanded, *expanded.values()}
+    phase_tests = set(_phase_tests(steps))
+    polls -= {*expanded, *expanded.values(), *phase_tests}
     spinning = [pc for pc in polls & plain if _moves(steps[pc], Space.SHARED, Touch.LOAD)]
     peeled = [first for pc in spinning for first in _peeled(steps, pc)]
-    marked = dict.fromkeys((*spinning, *peeled, *_seeds(steps, expanded), *_phase_tests(steps)), Order.POLL)
+    marked = dict.fromkeys(
+        (*spinning, *peeled, *_seeds(steps, {*expanded, *locks(steps)}), *phase_tests), Order.POLL
+    )
     marked |= dict.fromkeys(expanded.values(), Order.SEED)
     if spinning or any(steps[pc].instruction.opcode == "ATOMS" for pc in polls):
         marked |= {pc: Order.SIGNAL for pc in plain if _moves(steps[pc], Space.SHARED, Touch.STORE)}
@@ -65,6 +81,15 @@ def _moves(step: Step, space: Space, touch: Touch) -> bool:
     return moves is not None and moves.touch == touch and moves.space in (space, Space.GENERIC)
 
 
+def _loops(steps: Mapping[int, Step], longest: int) -> dict[int, dict[int, Step]]:
+    """For each branch that goes back no further than this, the instructions that it repeats."""
+    return {
+        end: {pc: steps[pc] for pc in range(step.targets[0], end) if pc in steps}
+        for end, step in steps.items()
+        if step.instruction.opcode == "BRA" and 0 < end - step.targets[0] <= longest
+    }
+
+
 def spin_loops(steps: Mapping[int, Step]) -> dict[int, list[int]]:
     """The branches that close a short loop which only waits, each with the PCs that poll memory.
 
@@ -72,10 +97,7 @@ def spin_loops(steps: Mapping[int, Step]) -> dict[int, list[int]]:
     nothing and repeats one access must be waiting, or the compiler would have moved the access out.
     """
     loops = {}
-    for end, step in steps.items():
-        if step.instruction.opcode != "BRA" or not 0 < end - step.targets[0] <= _SPIN_LOOP_LENGTH:
-            continue
-        body = {pc: steps[pc] for pc in range(step.targets[0], end) if pc in steps}
+    for end, body in _loops(steps, _SPIN_LOOP_LENGTH).items():
         opcodes = {each.instruction.opcode for each in body.values()}
         if opcodes & {"ST", "STG", "STS", "RED", "REDG"}:
             continue
@@ -99,10 +121,7 @@ def _busy_polls(steps: Mapping[int, Step]) -> Iterable[int]:
     If the loop stores to shared memory a plain load would be repeated too, so it must also yield or fence.
     """
     compared = set(lookaheads(steps))
-    for end, step in steps.items():
-        if step.instruction.opcode != "BRA" or not 0 < end - step.targets[0] <= _BUSY_LOOP_LENGTH:
-            continue
-        body = {pc: steps[pc] for pc in range(step.targets[0], end) if pc in steps}
+    for body in _loops(steps, _BUSY_LOOP_LENGTH).values():
         opcodes = {each.instruction.opcode for each in body.values()}
         stores = opcodes & {"ST", "STS", "ATOM", "ATOMS", "CALL", "WARPSYNC", "NOP"}
         if "BAR" in opcodes or (stores and not opcodes & {"YIELD", "MEMBAR"}):
@@ -183,15 +202,19 @@ def _phase_tests(steps: Mapping[int, Step]) -> Iterable[int]:
             yield pc
 
 
-def lane_syncs(steps: Mapping[int, Step]) -> set[int]:
-    """Where a warp's lanes meet: the PCs at which they arrive, and those at which they go on.
-
-    `load_matrix_sync` and `store_matrix_sync` become plain accesses with no mark, so any may be one.
-    """
-    if any(step.handler.definition.unit == Unit.TENSOR for step in steps.values()):
-        return {pc for pc, step in steps.items() if step.handler.definition.unit in _MEMORY_UNITS}
-    syncs = {pc for pc, step in steps.items() if _LANE_SYNCS.fullmatch(step.instruction.opcode)}
-    return syncs | {pc + 1 for pc in syncs}
+def locks(steps: Mapping[int, Step]) -> Iterable[int]:
+    """The swaps that a loop repeats unchanged until one succeeds, and copies of them before the loop."""
+    for body in _loops(steps, _BUSY_LOOP_LENGTH).values():
+        swaps = {pc for pc, step in body.items() if step.instruction.modifiers.get("op") in ("CAS", "EXCH")}
+        for pc in swaps and swaps & _steady(body):
+            swap = steps[pc].instruction
+            if swap.operands.get("d") != RZ:
+                yield pc
+                yield from (
+                    first
+                    for first in _before(steps, min(body))
+                    if steps[first].instruction.modifiers == swap.modifiers
+                )
 
 
 def computed_words(steps: Mapping[int, Step], pc: int) -> int:

@@ -52,7 +52,7 @@ class ComputeEngine:
 
     def observe(self, observer: Callable[[int, Counters], None] | None) -> None:
         self._observer = observer
-        self.host.watch = Watch.COUNT * bool(observer) | Watch.CHECK * bool(self.host.races)
+        self.host.watch = Watch.COUNT * bool(observer) | Watch.CHECK * bool(self.host.checking)
         self.host.idle_cores.clear()
         self.loader.instrumented = self.host.watch
         self.loader.forget()
@@ -112,8 +112,8 @@ class ComputeEngine:
     def order_all(self) -> None:
         """Something has waited for every launch so far."""
         self.announced = False
-        if self.host.races:
-            self.host.races.order_all()
+        if self.host.checking:
+            self.host.checking.order_all()
 
     def abandon(self) -> RawFault | None:
         unfinished = [chain.execution for chain in self._running if not chain.execution.finished]

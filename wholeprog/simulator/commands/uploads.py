@@ -28,10 +28,10 @@ class Upload:
             raise faulted(Kind.BAD_METHOD, detail)
         self.address = sent(methods.OFFSET_OUT_UPPER) << 32 | sent(methods.OFFSET_OUT)
         self.extent = (self._lines - 1) * self._pitch + self._length
-        if (destination := memory.view(self.address, self.extent)) is None:
+        if (region := memory.find(self.address, self.extent)) is None:
             detail = f"an upload to {self.extent} bytes at {self.address:#x} is not in mapped memory"
             raise faulted(Kind.OUT_OF_BOUNDS, detail, address=self.address)
-        self._destination = destination
+        self._region, self._offset = region, self.address - region.address
         self._data = bytearray()
 
     def take(self, words: memoryview) -> bool:
@@ -42,6 +42,8 @@ class Upload:
             raise faulted(Kind.BAD_METHOD, f"an upload of {wanted} bytes was sent {len(self._data)}")
         if len(self._data) == wanted:
             shape = (self._lines, self._length)
-            lines = np.ndarray(shape, np.uint8, self._destination, 0, (self._pitch, 1))
+            lines = np.ndarray(shape, np.uint8, self._region.data, self._offset, (self._pitch, 1))
             lines[...] = np.ndarray(shape, np.uint8, self._data)
+            for line in range(self._lines):
+                self._region.note_written(self._offset + line * self._pitch, self._length)
         return len(self._data) == wanted

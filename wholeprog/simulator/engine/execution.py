@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from wholeprog.device import Counters, RawFault
 from wholeprog.simulator.engine import reports, scheduler
-from wholeprog.simulator.engine.checking import Checking
+from wholeprog.simulator.engine.checking import Checking, CoreChecks
 from wholeprog.simulator.engine.counters import ModelledClock, counters_of
 from wholeprog.simulator.engine.faults import Faulted, Kind
 from wholeprog.simulator.engine.launches import Loader, Scheduled, Template
@@ -30,7 +30,7 @@ class Host:
 
     loader: Loader
     cores: int
-    races: Checking | None
+    checking: Checking | None
     watch: int = 0
     launches_started: int = 0
     idle_cores: list[Core] = field(default_factory=list)
@@ -66,6 +66,7 @@ class Core:
     def __init__(self, host: Host) -> None:
         self.worker = Worker.host(pages=host.loader.memory.page_table, standing_watch=host.watch)
         self.address = ctypes.addressof(self.worker)
+        self.checks = CoreChecks(self.worker) if host.checking else None
         self.status: int = Stop.PAUSED
         self.slot_bytes = 0
         self.first_slot: memoryview | None = None
@@ -85,16 +86,14 @@ class Execution:
         host.launches_started += 1
         core = host.take_core(launch.template.slot_bytes, start_cycle, host.launches_started)
         self.cores, worker = [core], core.worker
-        if host.races:
-            host.races.admit(launch, worker, chain_start)
+        if host.checking and core.checks:
+            host.checking.admit(launch, core.checks, chain_start)
         _, bank0, bank0_size = launch.bank0
         begin = entry_point(scheduler.begin)
         core.status = begin(core.address, launch.template.address, bank0, bank0_size, *launch.grid)
         self.finished = core.status == Stop.FINISHED
-        if not self.finished or worker.misses or worker.hot:
+        if not self.finished or worker.misses or worker.hot or host.checking:
             self._attend()
-        elif host.races:
-            host.races.finish(worker.serial, launch)
 
     @property
     def starved(self) -> bool:
@@ -105,8 +104,8 @@ class Execution:
         """Run until about the deadline, or until something needs attention."""
         self._recruit()
         self._interrupted = False
-        if self._host.races:
-            self._host.races.resume(self.cores[0].worker.serial)
+        if self._host.checking:
+            self._host.checking.resume([core.checks for core in self.cores if core.checks])
         own, *others = [core for core in self.cores if core.status == Stop.PAUSED]
         futures = [self._host.threads.submit(self._run, core, deadline) for core in others]
         try:
@@ -149,7 +148,7 @@ class Execution:
     def _recruit(self) -> None:
         """Wake as many cores as the work that seems to be left will pay for."""
         host, template, leader = self._host, self.launch.template, self.cores[0]
-        if host.races or not template.program.independent or self._fault:
+        if not template.program.independent or self._fault:
             return
         worker = leader.worker
         blocks_left = worker.launch.blocks - worker.own_progress.next_block
@@ -165,6 +164,9 @@ class Execution:
         while not self._interrupted:
             worker.pause_at = worker.spent + (_INSTRUMENTED_SLICE if self._host.watch else _SLICE)
             core.status = run(core.address)
+            if core.checks:
+                core.checks.release_locks()
+                self._interrupted |= bool(core.checks.log.urgent)
             if core.status == Stop.FINISHED:
                 return
             if core.status != Stop.PAUSED or worker.hot or self._overdue(core) or time.monotonic() > deadline:
@@ -176,22 +178,26 @@ class Execution:
     def _attend(self) -> None:
         for core in self.cores:
             self._tune(core)
+            if core.checks and (checking := self._host.checking):
+                # A finding goes before a fault, which may have come of it.
+                stopped = core.status == Stop.FINISHED or core.status > Stop.UNDECODED or self._overdue(core)
+                if found := checking.collect(core.checks, self.launch, stopped=stopped):
+                    self._fail(core, found[1], found[0])
             if core.status == Stop.NEEDS_ROOM:
                 core.more_slots = reserve(core.worker.launch.slot_bytes * core.worker.launch.most_resident)
                 core.status, core.worker.more_slots = Stop.PAUSED, host_address(core.more_slots)
             elif core.status == Stop.UNDECODED:
                 self._decode_more(core)
             elif core.status > Stop.UNDECODED:
-                recent = self._host.races.recent if self._host.races else {}
-                self._fail(core, reports.stop_report(Stop(core.status), core.worker, self.launch, recent))
+                self._fail(core, reports.stop_report(Stop(core.status), core.worker, self.launch))
             elif core.status == Stop.PAUSED and self._overdue(core):
                 detail = f"no warp has finished in {self._host.loader.watchdog:,} modelled cycles"
                 self._fail(core, reports.position_report(Kind.WATCHDOG, detail, core.worker, self.launch))
         self.finished = all(core.status == Stop.FINISHED for core in self.cores)
         if self._fault and not any(self._may_fail_sooner(core, self._fault[0]) for core in self.cores):
             raise Faulted(self._fault[1])
-        if self.finished and self._host.races:
-            self._host.races.finish(self.cores[0].worker.serial, self.launch)
+        if self.finished and self._host.checking:
+            self._host.checking.finish(self.cores[0].worker.serial, self.launch)
 
     def _tune(self, core: Core) -> None:
         worker, tiering = core.worker, self.launch.template.program.tiering
@@ -209,9 +215,9 @@ class Execution:
             setattr(core.worker.launch, name, getattr(self.launch.template.native, name))
         core.status = Stop.PAUSED
 
-    def _fail(self, core: Core, fault: RawFault) -> None:
+    def _fail(self, core: Core, fault: RawFault, block: int | None = None) -> None:
         """Of the faults on several cores, the one in the first block is reported, as on one core."""
-        block = reports.stopped_block(core.worker).number
+        block = reports.stopped_block(core.worker).number if block is None else block
         if self._fault is None or block < self._fault[0]:
             self._fault = block, fault
             self.cores[0].worker.own_progress.stop_block = block

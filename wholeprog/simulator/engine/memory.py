@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from wholeprog.encoding.targets import ADDRESS_LIMIT, round_up
 from wholeprog.errors import DeviceError
 from wholeprog.figures import SECTOR_BYTES
-from wholeprog.simulator.engine.state import STAMP_BYTES, Cell, Mapping, Touch
+from wholeprog.simulator.checks.shadow import shadow_bytes
+from wholeprog.simulator.engine.state import STAMP_BYTES, Mapping, Touch
 from wholeprog.simulator.opcodes.addressing import LEAF_BITS, PAGE_BITS, PAGE_BYTES, ROOT_ENTRIES
 
 _LEAF_PAGES = 1 << LEAF_BITS
@@ -41,9 +42,10 @@ class Region:
         self.data, self.pages = data, -(-len(data) // PAGE_BYTES)
         self.host = host_address(data)
         self.entry = Mapping.host(start=address, length=self.size, data=self.host)
+        self._unwritten: NDArray[np.uint8] | None = None
 
     def renew_shadow(self) -> None:
-        self._shadow = reserve(round_up(self.size, 4) // 4 * Cell.size)
+        self._shadow = reserve(shadow_bytes(self.size))
         self._mark_places = reserve(self.pages * len(Touch) * 4)
         self.entry.shadow, self.entry.mark_places = map(host_address, (self._shadow, self._mark_places))
 
@@ -53,11 +55,23 @@ class Region:
         )
         self.entry.stamps = host_address(self._stamps) if self._stamps else 0
 
+    def mark_unwritten(self, offset: int, size: int) -> None:
+        if self._unwritten is None:
+            self._unwritten = np.zeros(round_up(self.size, 64) // 8, np.uint8)
+            self.entry.unwritten = self._unwritten.ctypes.data
+        _set_bits(self._unwritten, offset, offset + size, True)
+
+    def note_written(self, offset: int, size: int) -> None:
+        """For a write that no kernel made."""
+        if self._unwritten is not None:
+            _set_bits(self._unwritten, offset, offset + size, False)
+
     def view(self) -> memoryview:
         return self.data[:]
 
     def write(self, offset: int, data: memoryview) -> None:
         self._part(offset, data.nbytes)[:] = _as_bytes(data)
+        self.note_written(offset, data.nbytes)
 
     def read(self, offset: int, into: memoryview) -> None:
         _as_bytes(into)[:] = self._part(offset, into.nbytes)
@@ -66,6 +80,13 @@ class Region:
         if not 0 <= offset <= self.size - size:
             raise DeviceError(f"{size} bytes at offset {offset} are outside a mapping of {self.size} bytes")
         return self.data[offset : offset + size]
+
+
+def _set_bits(bitmap: NDArray[np.uint8], start: int, stop: int, value: bool) -> None:
+    first, last = -(-start // 8), stop // 8
+    bitmap[first:last] = 0xFF * value
+    for bit in (*range(start, min(8 * first, stop)), *range(max(8 * last, start), stop)):
+        bitmap[bit // 8] = int(bitmap[bit // 8]) & ~(1 << bit % 8) | value << bit % 8
 
 
 def _as_bytes(view: memoryview) -> memoryview:

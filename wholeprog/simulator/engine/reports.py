@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import ctypes
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from wholeprog.device import RawFault
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, MAX_BARRIERS, STACK_POINTER, WARP_SIZE
-from wholeprog.simulator.checks import races
+from wholeprog.findings import SEVERITIES
+from wholeprog.simulator.checks.findings import Problem
 from wholeprog.simulator.engine.divergence import WARPSYNC
 from wholeprog.simulator.engine.faults import Kind, explain_misuse
 from wholeprog.simulator.engine.launches import Scheduled, place
-from wholeprog.simulator.engine.state import WARPS_AT, Block, Space, Stop, Touch, Warp
+from wholeprog.simulator.engine.state import UNIFORM_PREDICATES, WARPS_AT, Block, Space, Stop, Touch, Warp
 from wholeprog.simulator.jit.ir import ALL_LANES
+from wholeprog.simulator.jit.steps import Step
+from wholeprog.simulator.opcodes.emitter import Unit
 
 _NOUNS = {Touch.LOAD: "load from", Touch.STORE: "store to", Touch.ATOMIC: "atomic on"}
 _OUT_OF_BOUNDS = {
@@ -22,6 +25,61 @@ _OUT_OF_BOUNDS = {
     Space.SHARED: Kind.SHARED_OUT_OF_BOUNDS,
     Space.LOCAL: Kind.LOCAL_OUT_OF_BOUNDS,
     Space.CONSTANT: Kind.CONSTANT_OUT_OF_BOUNDS,
+}
+_MEMORY_UNITS = (Unit.GLOBAL, Unit.SHARED, Unit.LOCAL, Unit.ATOMIC)
+_ASYNCHRONOUS = ("LDGSTS", "UBLK", "UTMA")
+_RACE = "{access} races with a {what} by {whom}"
+# The kind of each problem, and its words. A race's kind depends on where its two accesses were.
+_PROBLEMS: dict[Problem, tuple[str, str]] = {
+    Problem.UNORDERED: ("", _RACE),
+    Problem.NARROW_SCOPE: (
+        "",
+        _RACE + ": both are atomic or volatile, but one only for its own block",
+    ),
+    Problem.UNFENCED_LOCK: (
+        "",
+        _RACE + ": both hold a lock, but one took it with no fence after, or too narrow a one",
+    ),
+    Problem.STALE_CACHE: (
+        "",
+        _RACE + ": this block read the word before that, and with no fence since, its cache may be stale",
+    ),
+    Problem.NEVER_WRITTEN: (Kind.UNINITIALISED_READ, "{access}, which was never written"),
+    Problem.IN_FLIGHT: (Kind.UNINITIALISED_READ, "{access}, which awaits an asynchronous copy"),
+    Problem.UNFENCED_READ: (
+        "missing-fence",
+        "{access}, which another block wrote, with no fence since the flag that announced it was read",
+    ),
+    Problem.UNWRITTEN_TEMPORARY: (
+        "unwritten-temporary",
+        "{access}, which is temporary memory that nothing has written",
+    ),
+    Problem.ABSENT_LANE: (
+        "absent-lane",
+        "a shuffle from lane {value}, which is outside the mask or has exited: CUDA leaves the value undefined",
+    ),
+    Problem.SKIPPED_BARRIER: (
+        "divergent-barrier",
+        "a barrier in divergent code: this thread went past it while others of its warp waited there",
+    ),
+    Problem.DIFFERENT_BARRIERS: (
+        "divergent-barrier",
+        "a barrier in divergent code: other threads of the block wait at the one at {offset:#06x}",
+    ),
+    Problem.SHARED_FLAGS: (
+        "weakened-check",
+        "the kernel waits on shared memory, where SASS does not mark which stores are volatile, so each is "
+        "taken to announce all that its thread has done",
+    ),
+    Problem.UNCHECKED_LOAD: (
+        "weakened-check",
+        "a load that may be volatile, or may seed a compare-and-swap, is let off an unordered write",
+    ),
+    Problem.FRAGMENT: (
+        "weakened-check",
+        "lanes share a word with no __syncwarp, which is let pass because one access may be a "
+        "load_matrix_sync or a store_matrix_sync",
+    ),
 }
 
 
@@ -37,21 +95,77 @@ def position_report(kind: Kind, detail: str, worker: Any, launch: Scheduled) -> 
     return _report(kind, detail, launch, pc, stopped_block(worker).number, warp.index * WARP_SIZE + lane)
 
 
-def stop_report(stop: Stop, worker: Any, launch: Scheduled, recent: Mapping[int, Scheduled]) -> RawFault:
-    """`recent` has earlier launches by serial number, to name the other party of a race."""
-    if worker.suspect.warp and stop != Stop.RACE:  # whatever else went wrong may have come of it
-        stop, worker.fault = Stop.UNINITIALISED, worker.suspect
+def stop_report(stop: Stop, worker: Any, launch: Scheduled) -> RawFault:
     if stop == Stop.DEADLOCK:
         return _deadlock_report(worker, launch)
-    fault, other, address = worker.fault, None, None
-    if stop in (Stop.OUT_OF_BOUNDS, Stop.MISALIGNED, Stop.UNINITIALISED, Stop.RACE):
-        address = fault.value if fault.space == Space.GLOBAL else None
-        kind, detail, other = _explain_access(stop, worker, recent)
+    fault, warp = worker.fault, Warp.host.from_address(worker.fault.warp)
+    more: dict[str, Any] = {}
+    if stop in (Stop.OUT_OF_BOUNDS, Stop.MISALIGNED):
+        more["address"] = fault.value if fault.space == Space.GLOBAL else None
+        kind, detail = _explain_access(stop, worker)
     else:
         kind, detail = _explain(stop, fault, launch)
-    thread = Warp.host.from_address(fault.warp).index * WARP_SIZE + fault.lane
+    # Compiled code may hold registers elsewhere when an instruction faults without calling a routine.
+    step = launch.template.program.steps.get(fault.pc)
+    if step and (step.handler.definition.branches or step.handler.definition.unit in _MEMORY_UNITS):
+        count = launch.template.descriptor.registers
+        registers = (ctypes.c_uint32 * WARP_SIZE * count).from_address(fault.warp + Warp.size)
+        more["operands"] = _operands(step, warp, [words[fault.lane] for words in registers], fault.lane)
+    thread = warp.index * WARP_SIZE + fault.lane
+    return _report(kind, detail, launch, fault.pc, stopped_block(worker).number, thread, **more)
+
+
+def finding_report(finding: Any, serial: int, launch: Scheduled, recent: Mapping[int, Scheduled]) -> RawFault:
+    """`recent` has earlier launches by serial number, to name the other party of a race."""
+    problem, other = Problem(finding.problem), None
+    kind, words = _PROBLEMS[problem]
+    what = "read" if finding.other_touch == Touch.LOAD else "write"
+    whom = "another thread"
+    if finding.other_serial not in (0, serial):
+        whom = "another launch: nothing orders the two" if problem == Problem.UNORDERED else "another launch"
+        kind = kind or Kind.LAUNCH_RACE
+    elif (finding.other_block, finding.other_thread // WARP_SIZE) == (
+        finding.block,
+        finding.thread // WARP_SIZE,
+    ):
+        whom += " of its warp, with no __syncwarp between them" * (problem == Problem.UNORDERED)
+    kind = kind or (Kind.SHARED_RACE if finding.space == Space.SHARED else Kind.GLOBAL_RACE)
+    access = _access(finding) if finding.bytes else ""
+    detail = words.format(
+        access=access, what=what, whom=whom, value=finding.value, offset=finding.value * INSTRUCTION_BYTES
+    )
+
+    address = finding.value if finding.bytes and finding.space == Space.GLOBAL else None
+    if earlier := recent.get(finding.other_serial):
+        place_of_other = finding.other_pc, finding.other_block, finding.other_thread
+        other = _report(kind, f"the {what}", earlier, *place_of_other, address=address)
+    step, lane = launch.template.program.steps[finding.pc], finding.thread % WARP_SIZE
+    operands = _operands(step, finding, finding.registers, lane) if finding.bytes else ()
+    where = finding.pc, finding.block, finding.thread
     return _report(
-        kind, detail, launch, fault.pc, stopped_block(worker).number, thread, address=address, other=other
+        kind,
+        detail,
+        launch,
+        *where,
+        address=address,
+        other=other,
+        operands=operands,
+        severity=SEVERITIES[kind],
+    )
+
+
+def _operands(step: Step, files: Any, registers: Sequence[int], lane: int) -> tuple[tuple[str, int], ...]:
+    """What an instruction reads. `files` has the warp's `uniform` registers and its `predicates`."""
+    if step.instruction.opcode.startswith(_ASYNCHRONOUS):
+        return ()  # a copy lands long after its instruction, when the registers hold other things
+    values = {
+        "R": registers,
+        "UR": files.uniform,
+        "P": [(mask >> lane) & 1 for mask in files.predicates],
+        "UP": [mask & 1 for mask in files.predicates[UNIFORM_PREDICATES:]],
+    }
+    return tuple(
+        (f"{file}{index}", values[file][index]) for file, index in sorted(step.locations(step.handler.reads))
     )
 
 
@@ -91,10 +205,8 @@ def _explain(stop: Stop, fault: Any, launch: Scheduled) -> tuple[Kind, str]:
     return Kind.TRAP, "a trap or failed assert"
 
 
-def _explain_access(
-    stop: Stop, worker: Any, recent: Mapping[int, Scheduled]
-) -> tuple[Kind, str, RawFault | None]:
-    fault, native = worker.fault, worker.launch
+def _access(fault: Any) -> str:
+    """Of a `Fault` or a `RawFinding`."""
     space, (bank, offset) = Space(fault.space), divmod(fault.value, 1 << 32)
     where = {
         Space.GLOBAL: f"{fault.value:#x}",
@@ -102,14 +214,14 @@ def _explain_access(
         Space.LOCAL: f"local memory at {offset:#x}",
         Space.CONSTANT: f"constant bank {bank} at {offset:#x}",
     }[space]
-    access = f"{fault.bytes}-byte {_NOUNS[Touch(fault.touch)]} {where}"
+    return f"{fault.bytes}-byte {_NOUNS[Touch(fault.touch)]} {where}"
+
+
+def _explain_access(stop: Stop, worker: Any) -> tuple[Kind, str]:
+    fault, native = worker.fault, worker.launch
+    access, space, (bank, offset) = _access(fault), Space(fault.space), divmod(fault.value, 1 << 32)
     if stop == Stop.MISALIGNED:
-        return Kind.MISALIGNED, f"{access}, which is misaligned: not a multiple of {fault.bytes}", None
-    if stop == Stop.UNINITIALISED:
-        why = "awaits an asynchronous copy" if fault.in_flight else "was never written"
-        return Kind.UNINITIALISED_READ, f"{access}, which {why}", None
-    if stop == Stop.RACE:
-        return _explain_race(access, worker, recent)
+        return Kind.MISALIGNED, f"{access}, which is misaligned: not a multiple of {fault.bytes}"
     if space == Space.SHARED and offset < native.shared_floor:
         access += f", and the kernel's data starts at {native.shared_floor:#x}"
     elif space == Space.SHARED:
@@ -121,39 +233,7 @@ def _explain_access(
         access += f", and the QMD's local size gives a stack of {stack} bytes below {STACK_POINTER:#x}"
     elif space == Space.CONSTANT:
         access += f", and the bank's size is {native.bank_sizes[bank]} bytes"
-    return _OUT_OF_BOUNDS[space], access, None
-
-
-def _explain_race(
-    access: str, worker: Any, recent: Mapping[int, Scheduled]
-) -> tuple[Kind, str, RawFault | None]:
-    fault, earlier = worker.fault, worker.fault.other
-    serial, what = (
-        earlier.launch >> races.SERIAL_SHIFT,
-        "read" if fault.other_touch == Touch.LOAD else "write",
-    )
-    pc, thread = divmod(earlier.place, 1 << races.THREAD_BITS)
-    if serial != worker.serial:
-        kind, detail = (
-            Kind.LAUNCH_RACE,
-            f"{access} races with a {what} by another launch: nothing orders the two",
-        )
-    else:
-        kind = Kind.SHARED_RACE if fault.space == Space.SHARED else Kind.GLOBAL_RACE
-        detail = f"{access} races with a {what} by another thread"
-        if (earlier.block, thread // WARP_SIZE) == (
-            stopped_block(worker).number,
-            Warp.host.from_address(fault.warp).index,
-        ):
-            detail += " of its warp, with no __syncwarp between them"
-    if serial not in recent:
-        return kind, detail, None
-    address = fault.value if fault.space == Space.GLOBAL else None
-    return (
-        kind,
-        detail,
-        _report(kind, f"the {what}", recent[serial], pc, earlier.block, thread, address=address),
-    )
+    return _OUT_OF_BOUNDS[space], access
 
 
 def _deadlock_report(worker: Any, launch: Scheduled) -> RawFault:
@@ -186,12 +266,12 @@ def _barrier_name(warp: Any) -> str:
 
 
 def _report(
-    kind: Kind, detail: str, launch: Scheduled, pc: int, block: int, thread: int, **more: Any
+    kind: str, detail: str, launch: Scheduled, pc: int, block: int, thread: int, **more: Any
 ) -> RawFault:
     descriptor = launch.template.descriptor
     more |= place(launch.template.program, descriptor, pc)
     block_at, thread_at = _unravel(block, launch.grid), _unravel(thread, descriptor.block)
-    return RawFault(kind.value, detail, qmd=launch.qmd, block=block_at, thread=thread_at, **more)
+    return RawFault(str(kind), detail, qmd=launch.qmd, block=block_at, thread=thread_at, **more)
 
 
 def _unravel(number: int, extents: tuple[int, int, int]) -> tuple[int, int, int]:

@@ -6,7 +6,7 @@ A PC is an index into the program's records, not a byte offset.
 
 from __future__ import annotations
 
-from enum import IntEnum, auto
+from enum import IntEnum, IntFlag, auto
 
 from wholeprog.encoding.targets import MAX_BARRIERS, WARP_SIZE, round_up
 from wholeprog.figures import ARITHMETIC
@@ -19,6 +19,7 @@ OPERAND_FIELDS = 13
 OPCODES = 256
 STAMP_BYTES = 8  # of a sector, in `Mapping.stamps`
 UNIFORM_PREDICATES = 8  # where they start in `Warp.predicates`
+UNIFORM_REGISTERS = 272  # with room for a wide operand that starts at the last
 PENDING_COPIES = 64
 WARP_TURN = 50_000  # modelled cycles
 
@@ -49,7 +50,6 @@ class Stop(IntEnum):
     BAD_MASK = auto()
     TRAP = auto()
     DEADLOCK = auto()
-    RACE = auto()
     UNINITIALISED = auto()
     MISUSE = auto()  # `Fault.misuse` says which
 
@@ -84,6 +84,33 @@ class Order(IntEnum):
     SEED = auto()  # the load in an atomic that ptxas made of a loop; the swap that follows stands for both
 
 
+class Mark(IntFlag):
+    """What the checks have inferred about an instruction. `checks/marking.py` sets them."""
+
+    LOOKS_AHEAD = auto()  # a load that may fetch the element after the last, only to compare it
+    NARROW = auto()  # a strong access whose scope is one block
+    LOCK = auto()  # an atomic that tries to take a lock
+    CACHED = auto()  # a load that the L1 cache may serve
+    ONLY_STORED = auto()  # a load whose value can have no effect but through the thread's own stores
+    FRAGMENT = auto()  # a load of a tensor core's operand, or a matrix access
+    PRODUCT = auto()  # a store of a tensor core's result
+    REPLICA = auto()  # a store of a value that each lane has rounded its own way
+    SELECTED = auto()  # a shuffle whose result a lane may drop
+
+
+class Event(IntFlag):
+    """What an instruction means to the checks, apart from any access that it makes."""
+
+    MEET = auto()  # lanes arrive at a `__syncwarp`, or go on from one
+    TOGETHER = auto()  # the lanes that execute it do so in step
+    FENCE = auto()
+    PUBLISH = auto()  # the fence reaches other blocks
+    INVALIDATE = auto()  # of the L1 cache, which is how a fence on the reading side works
+    GATHER = auto()  # lanes come to a `__syncthreads`, or to the sync of the warp before it
+    BARRIER = auto()  # the `__syncthreads` itself
+    EXIT = auto()  # that lanes may reach after one
+
+
 class Reduction(IntEnum):
     """Of a barrier's votes."""
 
@@ -97,7 +124,7 @@ class Mapping(Struct):
     start = Field(U64)
     length = Field(U64)
     data = Field(POINTER)
-    shadow = Field(POINTER)  # a `Cell` for each word, with check=True
+    shadow = Field(POINTER)  # with check=True: see `checks/shadow.py`
     stamps = Field(POINTER)  # for each sector, the launches that last read and wrote it, while counting
     mark_places = Field(POINTER)  # for each page and `Touch`, the place of its marks in a footprint's pool
     unwritten = Field(POINTER)  # a bit for each byte that holds nothing yet, once any has been marked so
@@ -115,8 +142,9 @@ class Pattern(Struct):
 class Record(Struct):
     """One decoded instruction."""
 
-    handler = Field(POINTER)  # `interpret`, or what stands in for it: a compiled chunk or a counter
-    interpret = Field(POINTER)
+    handler = Field(POINTER)  # `interpret`, or what stands in for it: a compiled chunk, or a count of entries
+    interpret = Field(POINTER)  # `execute`, or what counts or checks the instruction first
+    execute = Field(POINTER)
     pattern = Link(lambda: Pattern)
     pc = Field(U32)
     countdown = Field(S32)  # entries until a chunk that starts here is hot
@@ -126,9 +154,10 @@ class Record(Struct):
     order = Field(U8)
     flops = Field(U16)
     arithmetic = Field(U8)  # which kind they are
-    looks_ahead = Field(U8)  # see `ordering.lookaheads`
+    events = Field(U8)
     unused_words = Field(U8)  # a mask of those that a load fetches and nothing reads
     computed_words = Field(U8)  # see `ordering.computed_words`
+    marks = Field(U16)
     fields = Array(U32, OPERAND_FIELDS)
 
 
@@ -213,7 +242,7 @@ class Warp(Struct):
     lane_resume = Field(WORDS)
     return_address = Array(WORDS, 2)
     members = Array(WORDS, CONVERGENCE_BARRIERS + 1)  # the last is WARPSYNC's
-    uniform = Array(U32, 272)
+    uniform = Array(U32, UNIFORM_REGISTERS)
     registers = Array(WORDS, 0)  # as many as the QMD grants
 
 
@@ -257,22 +286,6 @@ class Launch(Struct):
     bank_sizes = Array(U32, BANKS)
 
 
-class Access(Struct):
-    """Who touched a word of memory, and when. `races.py` says how `launch` and `place` are packed."""
-
-    time = Field(U32)
-    block = Field(U32)
-    launch = Field(U32)
-    place = Field(U32)
-
-
-class Cell(Struct):
-    """The shadow of one word."""
-
-    writer = Embedded(Access)
-    reader = Embedded(Access)
-
-
 class Fault(Struct):
     warp = Link(lambda: Warp)
     pc = Field(U32)
@@ -282,9 +295,6 @@ class Fault(Struct):
     touch = Field(U32)
     bytes = Field(U32)
     misuse = Field(U32)
-    in_flight = Field(U32)  # what was read is an asynchronous copy's to write
-    other_touch = Field(U32)
-    other = Embedded(Access)
 
 
 class Tally(Struct):
@@ -307,11 +317,15 @@ class Progress(Struct):
 
 
 class Checker(Struct):
-    """The clocks of `check=True` that outlive a block."""
+    """One core's part in `check=True`."""
 
     now = Field(U32)
+    entries = Field(POINTER)  # see `checks/entries.py`
+    log = Field(POINTER)  # its `FindingLog`
     published = Field(POINTER)
     mark_pool = Field(POINTER)  # null unless footprints are wanted
+    locks = Field(POINTER)  # null while the launch has one core
+    locks_held = Field(U64)
 
 
 class Worker(Struct):

@@ -7,15 +7,16 @@ of its first record's handler. Whatever it did not expect, it hands back to the 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from wholeprog.encoding.sass.operands import Address
 from wholeprog.encoding.targets import WARP_SIZE
+from wholeprog.simulator.checks import bulk, events
 from wholeprog.simulator.engine.state import Record, Space, Touch, Warp, Worker
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.handlers import interpret, stand_in_registers
-from wholeprog.simulator.jit.ir import U32, Value
+from wholeprog.simulator.jit.ir import U32, U64, Value
 from wholeprog.simulator.jit.liveness import StepLiveness
 from wholeprog.simulator.jit.native.functions import Source
 from wholeprog.simulator.jit.native.values import Deferred
@@ -44,16 +45,22 @@ def write_chunk(
     extent: range,
     liveness: StepLiveness,
     guesses: Mapping[int, Distances],
+    eventful: Container[int] | None = None,
 ) -> Source:
-    """`guesses` has the address patterns that are expected, by PC."""
+    """`guesses` has the address patterns that are expected, by PC.
+
+    With `eventful`, the PCs that have an `Event`, the chunk is one for `check=True`.
+    """
 
     def write(warp: Warp, worker: Worker, record: Record, group: Value) -> None:
         with ir.when(group != ir.ALL_LANES, rare=True):
             interpret(warp, worker, record, group)
-        chunk = _Chunk(isa, warp, worker, liveness)
+        chunk = _Chunk(isa, warp, worker, liveness, checked=eventful is not None)
         runs = _plan_runs(steps, extent, guesses)
         for pc in extent:
             op = _ChunkOp(chunk, steps[pc], pc, record[pc - extent.start], runs.get(pc))
+            if eventful and pc in eventful:
+                events.notice(warp, worker, op.record, op.group, op.mask)
             op.write_step()
         chunk.write_back(chunk.pending(extent.stop))
         op.goto(op.record[1], op.group)
@@ -86,16 +93,19 @@ def _plan_runs(steps: Mapping[int, Step], extent: range, guesses: Mapping[int, D
 
 @dataclass
 class _Chunk:
-    """Attributes:
-    values: the registers whose values are at hand. `dirty` ones are not yet in the warp's memory.
-    loads: put off until their values are used, which spares the CPU's few registers, or until a store.
-    cycles, global_bytes: what the worker is owed so far.
+    """What is known while a chunk is being written.
+
+    Attributes:
+        values: the registers whose values are at hand. `dirty` ones are not yet in the warp's memory.
+        loads: put off until their values are used, which spares the CPU's few registers, or until a store.
+        cycles, global_bytes: what the worker is owed so far.
     """
 
     isa: str
     warp: Warp
     worker: Worker
     liveness: StepLiveness
+    checked: bool
     values: dict[Location, Value] = field(default_factory=dict)
     dirty: dict[Location, None] = field(default_factory=dict)
     loads: dict[Space, list[Deferred]] = field(default_factory=lambda: defaultdict(list))
@@ -203,6 +213,8 @@ class _ChunkOp(Op):
             self._assume(self.mask == ir.ALL_LANES)
             self.active, self.mask = ir.TRUE, self.group
         pointer, distances = self._run.pointer_for(self, self._assume), self._run.distances
+        if self._chunk.checked:
+            self._assume(self._check_in_bulk(move, distances) == 0)
         loads = self._chunk.loads[move.space]
         if move.touch == Touch.LOAD:
             for part in range(patterns.words_in(move.size)):
@@ -217,6 +229,15 @@ class _ChunkOp(Op):
         if move.space == Space.SHARED:
             self._charge_conflicts(distances, move.size)
         return True
+
+    def _check_in_bulk(self, move: Move, distances: Distances) -> Value:
+        """Gives the lanes that need a closer look, which is the interpreter's to take."""
+        first, listed = addresses_of(self, move.space).of_lane(0), ir.scratch(WARP_SIZE * U64.size)
+        if move.space != Space.GLOBAL:
+            first = (first.to(U32) & ~self.worker.launch.rank_bits).to(U64)
+        ir.store(listed, first + ir.constant_vector(U64, distances))
+        check = bulk.check_in_bulk(move.space, move.touch, move.size)
+        return check(self.warp, self.worker, self.record, self.mask, listed)
 
     def _charge_conflicts(self, distances: Distances, size: int) -> None:
         """Which lanes of a narrow access share a word depends on where in its word the first lane's lies."""

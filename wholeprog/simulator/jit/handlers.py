@@ -25,7 +25,7 @@ from wholeprog.encoding.sass.operands import (
 from wholeprog.encoding.targets import find_target
 from wholeprog.simulator.engine.state import Record, Stop, Warp, Watch, Worker
 from wholeprog.simulator.jit import ir
-from wholeprog.simulator.jit.ir import S32, U32, U64, Value
+from wholeprog.simulator.jit.ir import U32, U64, Value
 from wholeprog.simulator.jit.native.functions import Source, tail_call
 from wholeprog.simulator.opcodes.emitter import (
     DEFINITIONS,
@@ -38,6 +38,7 @@ from wholeprog.simulator.opcodes.emitter import (
     Unsupported,
     blame,
     file_of,
+    guarded,
     load_register,
     numbers_of,
     store_register,
@@ -160,10 +161,6 @@ def stand_in_registers(count: int) -> Value:
     return registers.pointer
 
 
-def guarded(warp: Warp, record: Record, group: Value) -> Value:
-    return group & (warp.predicates[record.guard] ^ record.guard_flip.to(S32).bitcast(U32))
-
-
 def shape_of(operand: Operand | None) -> object:
     """All of an operand that is not in `numbers_of`."""
     match operand:
@@ -260,7 +257,7 @@ def warming(warp: Warp, worker: Worker, record: Record, group: Value) -> None:
     """Stands at the head of a chunk until it is hot."""
     with ir.when(group == ir.ALL_LANES):
         record.countdown = countdown = record.countdown - 1
-        worker.watch = ir.select(countdown < SAMPLES, Watch.SAMPLE, 0)
+        worker.watch = worker.standing_watch | ir.select(countdown < SAMPLES, Watch.SAMPLE, 0)
         with ir.when(countdown <= 0, rare=True):
             worker.hot, worker.pause_at = 1, 0
     interpret(warp, worker, record, group)
@@ -269,13 +266,13 @@ def warming(warp: Warp, worker: Worker, record: Record, group: Value) -> None:
 @ir.routine(U32, *HANDLER_PARAMETERS)
 def tallying(warp: Warp, worker: Worker, record: Record, group: Value) -> None:
     """Stands at every instruction while counters are kept."""
-    tally_and_interpret(warp, worker, record, group)
+    tally_and_execute(warp, worker, record, group)
 
 
-def tally_and_interpret(warp: Warp, worker: Worker, record: Record, group: Value) -> None:
+def tally_and_execute(warp: Warp, worker: Worker, record: Record, group: Value) -> None:
     tally = worker.tally
     threads = ir.popcount(guarded(warp, record, group)).to(U64)
     tally.opcodes[record.opcode] += 1
     tally.thread_instructions += threads
     tally.flops[record.arithmetic] += threads * record.flops.to(U64)
-    interpret(warp, worker, record, group)
+    tail_call(record.execute, [warp.pointer, worker.pointer, record.pointer, group])

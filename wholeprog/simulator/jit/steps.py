@@ -19,7 +19,14 @@ from wholeprog.simulator.opcodes.emitter import Place, Unit, numbers_of
 
 Location = tuple[RegisterFile, int]
 
-_ARITHMETIC = {"DMMA": "f64", "HMMA": "tensor_f16", "QMMA": "tensor_f8", Unit.FP64: "f64", Unit.FP16: "f16"}
+_ARITHMETIC = {
+    "DMMA": "f64",
+    "HMMA": "tensor_f16",
+    "QMMA": "tensor_f8",
+    "OMMA": "tensor_f8",
+    Unit.FP64: "f64",
+    Unit.FP16: "f16",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +91,7 @@ def build_records(steps: Mapping[int, Step], illegal: Iterable[int], count: int)
             record.handler = record.interpret = refuse if pc in illegal else undecoded
             continue
         instruction = step.instruction
-        record.handler = record.interpret = step.handler.address
+        record.handler = record.interpret = record.execute = step.handler.address
         record.guard = instruction.guard.index + UNIFORM_PREDICATES * isinstance(
             instruction.guard, UniformPredicate
         )

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from wholeprog.simulator.engine.state import Pattern, Record, Space
+from wholeprog.simulator.engine.state import Order, Pattern, Record, Space
 from wholeprog.simulator.jit import handlers
 from wholeprog.simulator.jit.chunks import write_chunk
 from wholeprog.simulator.jit.handlers import SAMPLES
@@ -51,7 +51,10 @@ _lock = threading.Lock()
 class Tiering:
     """Counts entries at the instructions where a straight run can begin, and compiles the hot runs."""
 
-    def __init__(self, isa: str, steps: Mapping[int, Step], records: ctypes.Array[Any]) -> None:
+    def __init__(
+        self, isa: str, steps: Mapping[int, Step], records: ctypes.Array[Any], *, checked: bool
+    ) -> None:
+        self._checked = checked
         self._isa, self._steps, self._records = isa, steps, records
         (self._warming,) = linker().link([handlers.warming])
         self._loop_heads = {target for pc, step in steps.items() for target in step.targets if target <= pc}
@@ -61,7 +64,9 @@ class Tiering:
         self._patterns = {
             pc: Pattern.host()
             for pc, step in steps.items()
-            if step.handler.moves and step.handler.moves.space != Space.GENERIC
+            if step.handler.moves
+            and step.handler.moves.space != Space.GENERIC
+            and records[pc].order == Order.PLAIN
         }
         for pc, pattern in self._patterns.items():
             records[pc].pattern = ctypes.addressof(pattern)
@@ -118,7 +123,8 @@ class Tiering:
 
     def _compile(self, extent: range) -> None:
         guesses = {pc: guess for pc in extent if (guess := self._guess(pc))}
-        source = write_chunk(self._isa, self._steps, extent, self._liveness, guesses)
+        eventful = {pc for pc in extent if self._records[pc].events} if self._checked else None
+        source = write_chunk(self._isa, self._steps, extent, self._liveness, guesses, eventful)
         (self._records[extent.start].handler,) = linker().link([source])
         self._chunks[extent.start] = extent
         self._counted.discard(extent.start)

@@ -9,8 +9,7 @@ from functools import cache
 from wholeprog.encoding.sass.operands import TRUE_PREDICATE
 from wholeprog.encoding.targets import LOCAL_WINDOW_BYTES, WARP_SIZE
 from wholeprog.figures import SECTOR_BYTES
-from wholeprog.simulator.checks import footprints, races
-from wholeprog.simulator.checks.stretches import each_stretch
+from wholeprog.simulator.checks.entries import call_check
 from wholeprog.simulator.engine import clusters
 from wholeprog.simulator.engine.state import STAMP_BYTES, Record, Space, Stop, Touch, Warp, Watch, Worker
 from wholeprog.simulator.jit import ir
@@ -57,8 +56,13 @@ class Request:
             banks.charge_conflicts(self.size)(self.worker, mask, offsets)
         with ir.when(self.worker.watch != 0, rare=True):
             self._list_addresses()
-            show = watched(self.space, self.touch)
-            pass_on(show(self.warp, self.worker, self.record, mask, self._listed.pointer, self.size, data))
+            listed, worker = self._listed.pointer, self.worker
+            with ir.when(worker.watch != Watch.CHECK):
+                watched(self.space, self.touch)(worker, self.record, mask, listed, self.size)
+            with ir.when(worker.watch & Watch.CHECK != 0):
+                call_check(
+                    self.space, self.touch, self.size, self.warp, worker, self.record, mask, listed, data
+                )
 
     def each_pointer(self, mask: Value) -> Iterator[tuple[Value, Value]]:
         """A loop over lanes and their host pointers. The first lane whose address is wrong faults."""
@@ -204,26 +208,17 @@ def generic(name: str, routine_for: Callable[[Space], ir.Routine], windows: tupl
 
 @cache
 def watched(space: Space, touch: Touch) -> ir.Routine:
-    """Samples, counts and checks an access. It takes what `races.check` does."""
+    """Samples and counts an access, given a pointer to the lanes' U64 addresses and the bytes of each."""
 
-    @ir.routine(U32, *HANDLER_PARAMETERS, POINTER, U32, POINTER, name=f"watched.{space.name}.{touch.name}")
-    def write(
-        warp: Warp, worker: Worker, record: Record, mask: Value, addresses: Value, size: Value, data: Value
-    ) -> int:
-        with ir.when(worker.watch == Watch.SAMPLE):
+    @ir.routine(None, Worker, Record, U32, POINTER, U32, name=f"watched.{space.name}.{touch.name}")
+    def write(worker: Worker, record: Record, mask: Value, addresses: Value, size: Value) -> None:
+        with ir.when(worker.watch & Watch.SAMPLE != 0):
             sample(record, mask, addresses)
         with ir.when(worker.watch & Watch.COUNT != 0):
             for written in (0, 1) if touch == Touch.ATOMIC else (touch.value,):
                 worker.tally.bytes[2 * space + written] += (ir.popcount(mask) * size).to(U64)
                 if space == Space.GLOBAL:
                     count_sectors(worker, mask, addresses, written)
-        with ir.when(worker.watch & Watch.CHECK != 0):
-            if space == Space.GLOBAL:
-                for stretch in each_stretch(mask, addresses, size):
-                    with ir.when(resolve(worker, warp, space, stretch.address, stretch.length.to(U64))[0]):
-                        footprints.mark(worker, record, touch, mapping_at(worker, stretch.address), stretch)
-            ir.give(races.check(space, touch)(warp, worker, record, mask, addresses, size, data))
-        return Stop.CONTINUE
 
     return write
 

@@ -421,6 +421,11 @@ class Op(ABC):
         return False
 
 
+def guarded(warp: Warp, record: Record, group: Value) -> Value:
+    """The lanes of the group whose guard holds."""
+    return group & (warp.predicates[record.guard] ^ record.guard_flip.to(ir.S32).bitcast(U32))
+
+
 def load_register(warp: Warp, file: RegisterFile, index: Value | int) -> Value:
     if file in ("R", "UR"):
         return (warp.registers if file == "R" else warp.uniform)[index]

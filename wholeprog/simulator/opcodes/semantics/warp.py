@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from wholeprog.encoding.targets import WARP_SIZE
+from wholeprog.simulator.checks import events
+from wholeprog.simulator.engine.state import Watch
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import LANE_IDS, S32, U32, U64, Value
 from wholeprog.simulator.opcodes.emitter import Op, Unit
@@ -38,15 +40,24 @@ def shuffle(op: Op) -> None:
     """
     mode = pick(op, "mode", {mode: mode for mode in ("IDX", "UP", "DOWN", "BFLY")})
     words, b, c = ir.select(op.active, op.raw("a"), 0), op.raw("b"), op.raw("c")
+    if op.mask.known is None:
+        with ir.when((op.mask != ir.ALL_LANES) & (op.worker.standing_watch & Watch.CHECK != 0), rare=True):
+            events.shuffled(op.warp, op.worker, op.record, op.mask, _source_lanes(mode, b, c)[0])
     if b.known is not None and c.known is not None:
         sources = [_source_lane(mode, lane, b.known, c.known) for lane in range(WARP_SIZE)]
         op.write("pd", ir.constant_vector(ir.BOOL, [int(valid) for _, valid in sources]))
         lanes = [source if valid else lane for lane, (source, valid) in enumerate(sources)]
         op.write("d", ir.shuffle(ir.per_lane(words), lanes))
         return
+    read_lanes, in_range = _source_lanes(mode, b, c)
+    op.write("pd", in_range)
+    op.write("d", ir.permute(words, read_lanes))
+
+
+def _source_lanes(mode: str, b: Value, c: Value) -> tuple[Value, Value]:
+    """The lane that each reads, and whether the one that it asked for is in range."""
     source, valid = _source_lane(mode, LANE_IDS.bitcast(S32), b.bitcast(S32), c.bitcast(S32))
-    op.write("pd", valid)
-    op.write("d", ir.permute(words, ir.select(valid, source.bitcast(U32), LANE_IDS)))
+    return ir.select(valid, source.bitcast(U32), LANE_IDS), valid
 
 
 def _source_lane(mode: str, lane: Any, b: Any, c: Any) -> tuple[Any, Any]:
