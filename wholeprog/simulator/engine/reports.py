@@ -56,7 +56,7 @@ _PROBLEMS: dict[Problem, tuple[str, str]] = {
     ),
     Problem.ABSENT_LANE: (
         "absent-lane",
-        "a shuffle from lane {value}, which is outside the mask or has exited: CUDA leaves the value undefined",
+        "a shuffle from lane {value}, which is outside the mask or has exited, so the value is undefined",
     ),
     Problem.SKIPPED_BARRIER: (
         "divergent-barrier",
