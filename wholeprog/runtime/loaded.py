@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from wholeprog.image.description import Description
 from wholeprog.image.recipe import expand
 from wholeprog.image.sites import Bytes, Offsets, Sites
-from wholeprog.image.symbols import Anchor, TableName
+from wholeprog.image.symbols import Anchor, Role, TableName
 from wholeprog.qmd.codec import decode_qmd
 from wholeprog.qmd.versions import qmd_version
+from wholeprog.regions.services import GRID_WORKSPACE
 from wholeprog.runtime.channel import Uses
 from wholeprog.runtime.memory import Allocation
 from wholeprog.runtime.patches import Patch, Patches
@@ -73,6 +74,7 @@ class Loaded:
         anchors: the present value of each anchor.
         allocations: by anchor. A bound buffer's may start before the buffer does.
         entries: the GPFIFO table.
+        grid_barrier: the workspace of cooperative launches, if there are any.
         moved: the anchors that have been bound anew, and that the patches do not hold yet.
     """
 
@@ -89,6 +91,14 @@ class Loaded:
         self.moved: set[int] = set()
         self.description = description
         self._host_tables: tuple[list[Bytes], Sequence[int]] | None = (tables, tuple(anchors))
+        self.grid_barrier = next(
+            (
+                Patch(patches, anchors[anchor], Sites.at(0), GRID_WORKSPACE.section.size, fetched=False)
+                for anchor, storage in enumerate(description.storages, Anchor.FIRST_STORAGE)
+                if (storage.role, storage.name) == (Role.MODULE, GRID_WORKSPACE.section.name)
+            ),
+            None,
+        )
         self._patchables: list[TableWords] = []
         self._single_words: dict[tuple[int, int], Patch] = {}
 

@@ -276,7 +276,10 @@ class Program:
         if self._unchecked:
             self._check_inputs()
         self._write_patches()
-        self._ready = True
+        # A run that was cut short leaves blocks counted at the grid's barrier, so each one starts it afresh.
+        if barrier := self._open().grid_barrier:
+            barrier.write(0)
+        self._ready = barrier is None
 
     def _write_patches(self) -> None:
         loaded = self._open()
