@@ -3,7 +3,7 @@
 import re
 
 from examples import sass_matmul, sass_reduction
-from tests.planning.goldens import write_tables
+from tests.support.golden_text import write_golden
 from tests.support.toolkit import FIXTURES, MAIN_TARGETS
 from wholeprog.regions import write_sass
 
@@ -22,7 +22,6 @@ def listing(name, target):
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     for each in MAIN_TARGETS:
-        write_tables(
-            FOLDER / f"{each}.zip", {name: plan().realize(each) for name, (_, plan) in EXAMPLES.items()}
-        )
+        for name, (_, plan) in EXAMPLES.items():
+            write_golden(FOLDER / f"{name}.{each}.txt", plan().realize(each))
         (FOLDER / f"reduction.{each}.sass").write_text(listing("reduction", each))

@@ -6,7 +6,7 @@ import pytest
 import wholeprog as wp
 from examples import sass_matmul, sass_reduction
 from tests.lowering import goldens, judges
-from tests.planning.goldens import read_tables
+from tests.support.golden_text import read_golden
 from tests.support.images import assert_same_tables
 from tests.support.toolkit import FIXTURES, MAIN_TARGETS
 from wholeprog import plan as typed
@@ -139,7 +139,7 @@ def test_the_builder_examples_match_their_goldens(name, target):
     image = goldens.EXAMPLES[name][1]().realize(target)
     if name == "reduction":
         assert goldens.listing(name, target) == (goldens.FOLDER / f"{name}.{target}.sass").read_text()
-    assert_same_tables(image, *read_tables(goldens.FOLDER / f"{target}.zip", name))
+    assert_same_tables(image, *read_golden(goldens.FOLDER / f"{name}.{target}.txt"))
 
 
 @pytest.mark.parametrize("name", goldens.EXAMPLES)
