@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from wholeprog.encoding.sass.bits import Bits, bits, signed
 from wholeprog.encoding.sass.immediates import HiddenBitsError, put_number
@@ -15,6 +15,7 @@ from wholeprog.encoding.sass.operands import (
     URZ,
     ZERO_REGISTER,
     Address,
+    CachePolicy,
     Constant,
     Operand,
     Register,
@@ -225,6 +226,100 @@ class AddressSlot(Slot):
     def _is_bare(address: Address) -> bool:
         """An offset with no register, which nvdisasm prints without a sign."""
         return address.base == RZ and address.scale == 1 and not (address.uniform or address.descriptor)
+
+
+@dataclass(frozen=True)
+class FollowingPolicySlot(AddressSlot):
+    """`desc[UR5][R2.64]`, whose descriptor is the one register after the UR4 that another address adds.
+
+    The field is the other address's. ptxas leaves the upper word of a cache policy in that register.
+    """
+
+    def decode(self, word: int) -> Operand:
+        address = super().decode(word)
+        assert isinstance(address, Address) and address.descriptor
+        return replace(address, descriptor=UniformRegister(address.descriptor.index + 1))
+
+    def encode(self, operand: Address) -> int:
+        assert operand.descriptor
+        if operand.descriptor.index % 2 == 0 or operand.descriptor == URZ:
+            raise SassError(f"the descriptor of {operand} must be the second register of a pair")
+        return super().encode(replace(operand, descriptor=UniformRegister(operand.descriptor.index - 1)))
+
+    def accesses(self, role: str, operand: Address) -> Iterator[Access]:
+        yield from register_access(role, operand.base, 2)
+        yield from register_access(role, operand.descriptor, 1)
+
+
+@dataclass(frozen=True)
+class _UniformSlot(Slot):
+    """One field of a uniform register, which the text puts in brackets."""
+
+    field: RegisterField
+
+    def on(self, isa: Isa, uniform: bool) -> Self:
+        return replace(super().on(isa, uniform), field=self.field.on(isa))
+
+    @property
+    def mask(self) -> int:
+        return self.field.mask
+
+
+@dataclass(frozen=True)
+class RunSlot(_UniformSlot):
+    """`[UR8]`: a run of `width` uniform registers, as an address with nothing else in it."""
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        return ("[R+UR]",)
+
+    def decode(self, word: int) -> Operand:
+        return Address(RZ, uniform=UniformRegister(self.field.index(word)))
+
+    def encode(self, operand: Address) -> int:
+        assert operand.uniform
+        if operand != Address(RZ, uniform=operand.uniform) or operand.uniform == URZ:
+            raise SassError(f"{operand} must be one numbered uniform register in brackets")
+        return self.field.encode(_plain(operand.uniform), self.count)
+
+    def accesses(self, role: str, operand: Address) -> Iterator[Access]:
+        return register_access(role, operand.uniform, self.count)
+
+
+@dataclass(frozen=True)
+class SplitRunSlot(RunSlot):
+    """A run of two that nvdisasm prints as two operands: `[UR4], [UR5]`."""
+
+    tokens: ClassVar[int] = 2
+
+    def text(self, operand: Address, vendor: bool) -> str:
+        assert operand.uniform
+        return f"{operand}, [{UniformRegister(operand.uniform.index + 1)}]"
+
+    def read(self, token: str) -> Operand:
+        first = parse_operand(token.partition(",")[0])
+        assert isinstance(first, Address)
+        if self.text(first, True).replace(" ", "") != token:
+            raise SassError(f"{token} must name two uniform registers in a row")
+        return first
+
+
+@dataclass(frozen=True)
+class PolicySlot(_UniformSlot):
+    """`desc[UR4]`."""
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        return ("desc[UR]",)
+
+    def decode(self, word: int) -> Operand:
+        return CachePolicy(UniformRegister(self.field.index(word)))
+
+    def encode(self, operand: CachePolicy) -> int:
+        return self.field.encode(_plain(operand.register), 2)
+
+    def accesses(self, role: str, operand: CachePolicy) -> Iterator[Access]:
+        return register_access(role, operand.register, 2)
 
 
 def _missing_descriptor(address: Address, otherwise: str) -> HiddenBitsError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import struct
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -157,6 +158,8 @@ def _unplaced_word(instruction: Instruction, variant: Variant) -> int:
             word |= variant.codecs[role].encoded[operand]
         except PlanError as error:
             raise _about(variant, role, error) from None
+    if variant.form.agree:
+        variant.form.agree(instruction.operands)
     if instruction.control:
         word |= ENCODED_CONTROLS[instruction.control]
         variant.form.controls.check(word)
@@ -246,8 +249,18 @@ def accesses(instruction: Instruction, target: str | Target) -> tuple[Access, ..
     operands = complete(instruction.operands, variant)
     found = variant.guard.accessed["guard", instruction.guard]
     for role, codec in variant.codecs.items():
-        found += codec.accessed[role, operands[codec.slot.accesses_follow or role]]
+        accessed = codec.accessed[role, operands[codec.slot.accesses_follow or role]]
+        if codec.slot.counted_by:
+            count = _counted(codec.slot, operands)
+            accessed = tuple(replace(each, count=count) for each in accessed if count)
+        found += accessed
     return found
+
+
+def _counted(slot: Slot, operands: Operands) -> int:
+    mask = operands["mask"]
+    assert isinstance(mask, Immediate)
+    return (mask.bits & slot.counted_by).bit_count()
 
 
 def cached_sources(instruction: Instruction, target: str | Target) -> dict[int, Access]:
@@ -265,4 +278,5 @@ def operand_width(instruction: Instruction, role: str, target: str | Target) -> 
     operand = instruction.operands[role]
     if isinstance(operand, Address):
         return 1 + operand.wide
-    return variant_of(instruction, table_of(target)).codecs[role].slot.count
+    slot = variant_of(instruction, table_of(target)).codecs[role].slot
+    return _counted(slot, instruction.operands) if slot.counted_by else slot.count

@@ -51,6 +51,7 @@ class Form:
     uniform: bool
     legal: Callable[[Modifiers], bool] | None
     not_both: int
+    agree: Callable[[Operands], None] | None
     alias: Alias | None
     scoreboards: str
 
@@ -80,7 +81,7 @@ class Form:
 
     @cached_property
     def constant_mask(self) -> int:
-        slots = sum(slot.mask for slot in self.slots.values())
+        slots = sum(slot.mask ^ slot.borrowed for slot in self.slots.values())
         return WORD_MASK ^ (self.guard.mask | CONTROL_MASK | self.modifier_mask | slots)
 
     @cached_property

@@ -30,11 +30,13 @@ class IntegerSlot(Slot):
     Attributes:
         is_signed: it prints with a sign, and is sign-extended if the field is narrower than the operation.
         scale: the field holds the value divided by this.
+        excluded: a value that belongs to another form.
     """
 
     field: Bits
     is_signed: bool = False
     scale: int = 1
+    excluded: int | None = None
 
     @property
     def kinds(self) -> tuple[str, ...]:
@@ -51,6 +53,8 @@ class IntegerSlot(Slot):
     def encode(self, operand: Immediate | Label) -> int:
         if isinstance(operand, Label):
             return 0
+        if operand.bits == self.excluded:
+            raise SassError(f"{operand} is written by leaving the operand out")
         if not 0 <= operand.bits < 1 << 32 * self.count:
             raise SassError(f"{operand} is not {32 * self.count} unsigned bits")
         return put_number(self.field, self._value(operand), self.is_signed, self.scale, "the immediate")

@@ -150,6 +150,16 @@ class Address:
 
 
 @dataclass(frozen=True, slots=True)
+class CachePolicy:
+    """`desc[UR4]` as an operand by itself: the pair that holds the cache policy of a bulk copy."""
+
+    register: UniformRegister
+
+    def __str__(self) -> str:
+        return f"desc[{self.register}]"
+
+
+@dataclass(frozen=True, slots=True)
 class SpecialRegister:
     """A name as nvdisasm prints it: "SR_TID.X", "SR_LANEID", "SRZ"; also "PR" and "UPR", the predicates."""
 
@@ -207,6 +217,7 @@ Operand: TypeAlias = (
     | Immediate
     | Constant
     | Address
+    | CachePolicy
     | SpecialRegister
     | ConvergenceBarrier
     | Scoreboard

@@ -119,6 +119,8 @@ class Parser:
             guard, guard_bits = self._guards[reading.variant, guard_text]
             blamed = "mnemonic"
             reading.variant.form.check_signs(word)
+            if reading.variant.form.agree:
+                reading.variant.form.agree(operands)
         except PlanError as error:
             raise TextError(error, _position(match, pieces, blamed)) from None
         return Parsed(reading.variant, operands, guard, reading.has_places, word | guard_bits)

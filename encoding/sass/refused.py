@@ -11,20 +11,10 @@ REFUSED: dict[str, dict[str, tuple[int, ...]]] = {
         "SUATOM": (0x193, 0x194, 0x195, 0x196), "SULD": (0x197, 0x198, 0x199, 0x19A),
         "SUST": (0x19B, 0x19C, 0x19D, 0x19E), "SURED": (0x19F, 0x1A0), "SUQUERY": (0x1B3,),
     },
-    "the tensor memory accelerator (TMA)": {
-        "UTMALDG": (0x1B4,), "UTMASTG": (0x1B5,), "UTMAREDG": (0x1B6,), "UTMACMDFLUSH": (0x1B7,),
-        "UTMAPF": (0x1B8,), "UTMACCTL": (0x1B9,), "UBLKCP": (0x1BA,), "UBLKRED": (0x1BB,),
-        "UBLKPF": (0x1BC,), "UMEMSETS": (0x1CB,),
-    },
-    "thread-block clusters": {
-        "STAS": (0x1BD,), "REDAS": (0x1BE,), "UCGABAR_ARV": (0x1C7,), "UCGABAR_WAIT": (0x1C7,),
-        "UGETNEXTWORKID": (0x1CA,),
-    },
-    "warpgroups": {
-        "WARPGROUP": (0x1C5,), "WARPGROUPSET": (0x15E,), "USETMAXREG": (0x1C8,),
+    "Hopper's warpgroup matrices": {
+        "WARPGROUP": (0x1C5,), "WARPGROUPSET": (0x15E,),
         "HGMMA": (0x1F0,), "IGMMA": (0x1F1,), "BGMMA": (0x1F2,), "QGMMA": (0x1F3,),
     },
-    "block-scaled matrices": {"OMMA": (0x07F,)},
     "graphics": {
         "AL2P": (0x120,), "ALD": (0x121,), "AST": (0x122,), "ISBERD": (0x123,), "OUT": (0x124,),
         "PIXLD": (0x125,), "IPA": (0x126,), "ISBEWR": (0x127,), "KILL": (0x15B,),

@@ -10,7 +10,7 @@ from wholeprog.encoding.sass.addresses import ConstantSlot
 from wholeprog.encoding.sass.bits import Bits, Choice, Modifiers, bits
 from wholeprog.encoding.sass.form import UNIFORM_BIT, Alias, Form
 from wholeprog.encoding.sass.isa import EVERY_ISA, Isa
-from wholeprog.encoding.sass.slots import RegisterField, RegisterSlot, Slot, Width
+from wholeprog.encoding.sass.slots import Operands, RegisterField, RegisterSlot, Slot, Width
 
 # Bits 9-11 of an arithmetic opcode say what its second and third sources are: Register, Immediate, Constant
 # or Uniform register. The one that is not a register takes bits 32-63, and moves the other to bit 64.
@@ -99,6 +99,7 @@ class OpcodeRow:
     unused: tuple[Slot, ...]
     legal: Callable[[Modifiers], bool] | None
     not_both: int
+    agree: Callable[[Operands], None] | None
     alias: Alias | None
     scoreboards: str
     uniform: bool
@@ -135,6 +136,7 @@ class OpcodeRow:
                 uniform=self.uniform,
                 legal=self.legal,
                 not_both=self.not_both if layout in ("RR", "CR", "UR") else 0,
+                agree=self.agree,
                 alias=self.alias,
                 scoreboards=self.scoreboards,
             )
@@ -165,6 +167,7 @@ def row(
     unused: Sequence[Slot] = (),
     legal: Callable[[Modifiers], bool] | None = None,
     not_both: int = 0,
+    agree: Callable[[Operands], None] | None = None,
     alias: Alias | None = None,
     scoreboards: str = "RW",
     uniform: bool = False,
@@ -179,6 +182,7 @@ def row(
         unused: slots that the encoding has but this operation ignores. They must hold their defaults.
         legal: whether some modifiers go together.
         not_both: two bits that cannot be set together.
+        agree: raises if operands that share bits want different values in them.
         alias: a suffix that nvdisasm adds for certain operands.
         scoreboards: which of the Read and Write scoreboards it can set.
         uniform: it runs on the uniform datapath, so its guard is a uniform predicate.
@@ -194,6 +198,7 @@ def row(
         tuple(unused),
         legal,
         not_both,
+        agree,
         alias,
         scoreboards,
         uniform,

@@ -39,6 +39,8 @@ class Slot:
         default: what the operand is when it is left out. Without one it must be given.
         printed_on: the ISAs on which nvdisasm prints the operand even when it has its default.
         added: it is added to the operand before, and no comma stands between them.
+        borrowed: those of its bits that another slot owns. The row's `agree` holds the two together.
+        counted_by: for a register, the bits of the `mask` operand that each stand for one of a run.
     """
 
     written: bool = False
@@ -46,6 +48,8 @@ class Slot:
     default: Operand | None = None
     printed_on: tuple[str, ...] = ()
     added: bool = False
+    borrowed: int = 0
+    counted_by: int = 0
 
     tokens: ClassVar[int] = 1  # how many comma-separated pieces its text has
     accesses_follow: ClassVar[str | None] = None  # the role whose operand `accesses` takes, if not its own
@@ -170,7 +174,7 @@ class RegisterField:
         if not 0 <= index <= self.registers - count:
             span = f"{file}{index}" if count == 1 else f"{file}{index} to {file}{index + count - 1}"
             raise SassError(f"{span} is out of range; the last register is {file}{self.registers - 1}")
-        alignment = min(count, 4)
+        alignment = min(1 << (count - 1).bit_length(), 4)
         if index % alignment:
             raise SassError(
                 f"{file}{index} is misaligned: {count} registers must start at a multiple of {alignment}"
@@ -286,7 +290,7 @@ class PredicateSlot(Slot):
 
 @dataclass(frozen=True)
 class NamedSlot(Slot):
-    """One of a list of (code, operand): special registers, convergence barriers or scoreboards.
+    """One of a list of (code, operand): special registers, barriers, scoreboards or uniform registers.
 
     `also_read` marks a written barrier whose old value matters.
     """
@@ -324,6 +328,7 @@ class NamedSlot(Slot):
             if self.also_read:
                 yield Access(role, "B", operand.index, 1, False)
             yield Access(role, "B", operand.index, 1, self.written)
+        yield from register_access(role, operand, 1)
 
 
 @dataclass(frozen=True)

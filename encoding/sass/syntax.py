@@ -9,6 +9,7 @@ from wholeprog.encoding.sass.operands import (
     TRUE_PREDICATE,
     ZERO_REGISTER,
     Address,
+    CachePolicy,
     CodeOffset,
     Constant,
     ConvergenceBarrier,
@@ -32,6 +33,7 @@ _KINDS: dict[type, str] = {
     UniformRegister: "UR",
     Predicate: "P",
     UniformPredicate: "UP",
+    CachePolicy: "desc[UR]",
     SpecialRegister: "SR",
     ConvergenceBarrier: "B",
     Scoreboard: "SB",
@@ -53,6 +55,7 @@ _SOURCE = re.compile(
 _ADDRESS = re.compile(
     r"(?:desc(?P<explicit>\.explicit)?\[(?P<descriptor>UR(?:[0-9]{1,9}|Z))\])?\[(?P<sum>[^]]*)\]"
 )
+_POLICY = re.compile(r"desc\[(UR(?:[0-9]{1,9}|Z))\]")
 _BASE_SUFFIX = re.compile(r"(?:\.(?P<size>64|U32))?(?:\.X(?P<scale>[0-9]{1,2}))?")
 _NUMBERED = re.compile(r"(S?B)([0-9]{1,9})")
 _SPECIAL = re.compile(r"S[RM][\w.]+|U?PR|Rpc\.\w+|M[A-Z]+")
@@ -93,6 +96,8 @@ def parse_operand(token: str) -> Operand:
         return (UniformPredicate if uniform else Predicate)(index, bool(negate))
     if match := _ADDRESS.fullmatch(token):
         return _address(match)
+    if match := _POLICY.fullmatch(token):
+        return CachePolicy(UniformRegister(_register(match[1]).index))
     if match := _NUMBERED.fullmatch(token):
         return (Scoreboard if match[1] == "SB" else ConvergenceBarrier)(int(match[2]))
     if _SPECIAL.fullmatch(token):

@@ -82,8 +82,9 @@ def effects_of(instruction: Instruction, target: Target) -> RegisterEffects:
             (writes if access.written else reads).extend(_wide_ports(access))
         else:
             (writes if access.written else reads).append(Port(access.file, mask, port))
-    # Predicates and uniform registers are read at issue, except a uniform load's index.
-    late_reads = read & FILE_MASKS["UR" if port == "ldcu" else "R"] if unit.late else 0
+    # Predicates and uniform registers are read at issue, except by a uniform load and a bulk copy.
+    is_uniform = port in ("ldcu", "bulk") or "map" in instruction.operands
+    late_reads = read & FILE_MASKS["UR" if is_uniform else "R"] if unit.late else 0
     late_writes = written if unit.late else 0
     early = written & FILE_MASKS["P"] if instruction.opcode in latencies_of(target).early_predicates else 0
     # ptxas relies on this in cuFFT, whose barriers lack .DEFER_BLOCKING.

@@ -273,7 +273,7 @@ class Latencies:
 
 
 _AMPERE_SPACING = {"BMMA": 8, "DMMA": 18, "HMMA": 8, "IMMA": 8, "QMMA": 8}
-_BLACKWELL_SPACING = {**dict.fromkeys(_AMPERE_SPACING, 11), "DMMA": 584}
+_BLACKWELL_SPACING = {**dict.fromkeys((*_AMPERE_SPACING, "OMMA"), 11), "DMMA": 584}
 
 _BY_ISA = {
     "sm_86": Latencies(_AMPERE + _SHARED, tensor_spacing=_AMPERE_SPACING),

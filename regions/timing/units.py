@@ -37,7 +37,7 @@ PIPES = (
     Pipe("vote", "VOTE"),
     Pipe("r2p", "R2P"),
     Pipe("pair", "CS2R LEPC NOP PMTRIG"),
-    Pipe("tensor", "BMMA HMMA IMMA QMMA"),
+    Pipe("tensor", "BMMA HMMA IMMA OMMA QMMA"),
     Pipe(
         "uniform",
         "UBMSK UBREV UF2F UF2I UF2IP UFADD UFFMA UFLO UFMNMX UFMUL UFRND UFSEL UFSET UFSETP UI2F UI2FP "
@@ -50,7 +50,7 @@ PIPES = (
     Pipe(
         "branch",
         "ACQBULK BPT BRA BREAK BRX BRXU BSSY BSYNC CALL CGAERRBAR DEPBAR ENDCOLLECTIVE ERRBAR EXIT "
-        "NANOSLEEP PREEXIT RET WARPSYNC YIELD",
+        "NANOSLEEP PREEXIT RET UCGABAR_ARV UCGABAR_WAIT WARPSYNC YIELD",
     ),
     Pipe("queued", "BMOV", late=True),
     Pipe("double", "DADD DFMA DMUL DSETP", late=True, read_order="double", write_order="double"),
@@ -59,10 +59,18 @@ PIPES = (
     Pipe("queued", "CLMAD FENCE LDC MATCH MEMBAR R2UR REDUX S2R", late=True),
     Pipe("queued", "S2UR", late=True, write_order="special"),
     Pipe("ldcu", "LDCU", late=True),
+    Pipe("queued", "USETMAXREG", late=True),
+    Pipe(
+        "bulk",
+        "UBLKCP UBLKPF UBLKRED UGETNEXTWORKID UMEMSETS UTMACCTL UTMACMDFLUSH UTMALDG UTMAPF UTMAREDG UTMASTG",
+        late=True,
+        read_order="bulk",
+    ),
     Pipe("memory", "ATOMS LDS LDSM MOVM SHFL STS STSM", late=True, read_order="memory", write_order="shared"),
     Pipe(
         "memory",
-        "ARRIVES ATOM ATOMG B2R BAR CCTL CCTLL LD LDG LDGDEPBAR LDGSTS LDL QSPC RED REDG ST STG STL SYNCS",
+        "ARRIVES ATOM ATOMG B2R BAR CCTL CCTLL LD LDG LDGDEPBAR LDGSTS LDL QSPC RED REDG ST STG STL SYNCS "
+        "REDAS STAS",
         late=True,
         read_order="memory",
     ),

@@ -90,8 +90,9 @@ def test_a_changed_bit_is_refused_or_is_another_instruction(target, share):
 @pytest.mark.parametrize("target", EVERY_ISA)
 def test_no_two_fields_of_a_form_share_a_bit(target):
     for form in forms(target):
-        fields = [form.guard, *form.slots.values(), *(choice.field for choice in form.modifiers)]
+        fields = [form.guard, *(choice.field for choice in form.modifiers)]
         masks = [CONTROL_MASK, form.constant_mask, *(field.mask for field in fields)]
+        masks += [slot.mask ^ slot.borrowed for slot in form.slots.values()]
         assert sum(mask.bit_count() for mask in masks) == 128, form
         assert form.constant & ~form.constant_mask == 0, form
 
@@ -141,4 +142,4 @@ def test_refused_opcodes_have_the_names_that_nvdisasm_gives_them():
                 named.add(name)
                 with pytest.raises(PlanError, match=f"{name} is not supported"):
                     decode(word, target)
-    assert set(expected.values()) - named == {"USETMAXREG"}  # nvdisasm wants particular operands for it
+    assert set(expected.values()) == named

@@ -5,6 +5,7 @@ Bit positions come from compiler output and from what nvdisasm prints as single 
 
 from wholeprog.encoding.sass.families import (
     atomics,
+    bulk,
     conversions,
     floats,
     flow,
@@ -16,6 +17,18 @@ from wholeprog.encoding.sass.families import (
     tensor,
 )
 
-_FAMILIES = (integers, floats, halves, conversions, moves, memory, atomics, synchronization, flow, tensor)
+_FAMILIES = (
+    integers,
+    floats,
+    halves,
+    conversions,
+    moves,
+    memory,
+    bulk,
+    atomics,
+    synchronization,
+    flow,
+    tensor,
+)
 
 ROWS = [row for family in _FAMILIES for row in family.ROWS]

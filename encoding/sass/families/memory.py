@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from wholeprog.encoding.sass.addresses import AddressSlot, ConstantSlot
+from wholeprog.encoding.sass.addresses import AddressSlot, ConstantSlot, FollowingPolicySlot
 from wholeprog.encoding.sass.bits import Bits, Choice, always, bits, flag
 from wholeprog.encoding.sass.families.addressing import (
     EVICTION,
@@ -24,25 +24,29 @@ from wholeprog.encoding.sass.families.addressing import (
 )
 from wholeprog.encoding.sass.families.common import NO_A, PD, PS, UD, D, printed, register, result
 from wholeprog.encoding.sass.form import UNIFORM_BIT
-from wholeprog.encoding.sass.isa import AMPERE, BEFORE_BLACKWELL, BLACKWELL, EVERY_ISA, SINCE_HOPPER
-from wholeprog.encoding.sass.operands import PT
+from wholeprog.encoding.sass.immediates import IntegerSlot
+from wholeprog.encoding.sass.isa import AMPERE, BEFORE_BLACKWELL, BLACKWELL, EVERY_ISA, ISAS, SINCE_HOPPER
+from wholeprog.encoding.sass.operands import PT, Address
 from wholeprog.encoding.sass.rows import OpcodeRow, row
-from wholeprog.encoding.sass.slots import PredicateSlot, RegisterField, Slot
+from wholeprog.encoding.sass.slots import Operands, PredicateSlot, RegisterField, Slot
+from wholeprog.errors import SassError
 
 LOADED, DATA = result(size_width), register(32, size_width)
 PREFETCH_SIZES = "- LTC64B LTC128B LTC256B"
 LOAD = (E, EVICTION, Choice("prefetch", bits(68, 2), PREFETCH_SIZES), SIZE, LOAD_ORDER)
 STORE = (E, EVICTION, SIZE, STORE_ORDER)
 LOAD_IF = PredicateSlot(64, complemented=True, default=PT)  # where it is false the result is zero
-_LOAD_ROLES = ("pd", "d2", "d", "address", "ps")
+_LOAD_ROLES = ("pd", "d2", "d", "address", "mask", "ps")
 LONG_OFFSET = bits(32, 32)
 
 # A 256-bit access has two quads of registers: d2 and data2 are the upper 16 bytes, though d2 is printed
-# first. It also has a mask of its eight words, which compilers leave full.
+# first. It also has a mask of its eight words, which is printed unless it is full. The words of
+# each half that the mask selects are in consecutive registers.
 START_256 = (always("extended", "E"), EVICTION, Choice("l2_eviction", bits(81, 2), "EFL2 ENL2 ELL2"))
 LOAD_256 = (*START_256, Choice("prefetch", bits(73, 2), PREFETCH_SIZES), always("size", "256"), LOAD_ORDER)
 STORE_256 = (*START_256, always("size", "256"), STORE_ORDER)
-WHOLE_LOAD, WHOLE_STORE = bits(57, 7).mask | 1 << 72, bits(59, 5).mask | bits(88, 3).mask
+LOADED_WORDS, STORED_WORDS = bits(57, 7) + bits(72), bits(59, 5) + bits(88, 3)
+LOWER_WORDS, UPPER_WORDS = 0x0F, 0xF0
 
 CONSTANT_SIZE = SIZE.only("U8 S8 U16 S16 32 64")
 CONSTANT = ConstantSlot(bits(38, 16), width=size_width)
@@ -79,7 +83,21 @@ def _asynchronous_copies() -> Iterator[OpcodeRow]:
         yield row("LDGSTS", 0xDAE, modifiers, isas=isas, ones=UNIFORM_BIT | 1 << wide_bit,
                   shared=shared.but(uniform=uniform_field(64)),
                   address=AddressSlot(bits(32, 12), width=2, marks_wide=True), ps=PS)
+        described = FollowingPolicySlot(bits(32, 12), width=2, marks_wide=True, descriptor=uniform_field(64))
+        for isa in isas:
+            borrowed = uniform_field(64).on(ISAS[isa]).mask
+            yield row("LDGSTS", 0xDAE, modifiers, isas=(isa,), agree=_policy_follows,
+                      ones=UNIFORM_BIT | 1 << wide_bit | 1 << 76,
+                      shared=shared.but(uniform=uniform_field(64)),
+                      address=described.but(borrowed=borrowed), ps=PS)
         # fmt: on
+
+
+def _policy_follows(operands: Operands) -> None:
+    shared, address = operands["shared"], operands["address"]
+    assert isinstance(shared, Address) and isinstance(address, Address) and address.descriptor
+    if not shared.uniform or address.descriptor.index != shared.uniform.index + 1:
+        raise SassError(f"the descriptor of {address} must be the register after the one in {shared}")
 
 
 CACHE_OPERATION = Choice("op", bits(87, 4), "PF1 PF2 WB IV IVALL RS IVALLP WBALL WBALLP PML2 DML2 RML2")
@@ -112,10 +130,16 @@ def _modes_256(code: int, uniform_start: int, offset: Bits, word_mask: int) -> I
 ROWS = [
     *_loads("LDG", LOAD, [*global_modes(0x981, 32, 90, 76), plain_global_mode(0x381)], pd=PD, ps=LOAD_IF),
     *_stores("STG", STORE, [*global_modes(0x986, 64, 90, 76), plain_global_mode(0x386)]),
-    *_loads("LDG", LOAD_256, _modes_256(0x97E, 32, bits(40, 17), WHOLE_LOAD),
+    *_loads("LDG", LOAD_256, _modes_256(0x97E, 32, bits(40, 17), LOADED_WORDS.mask),
             d2=register(64, 4, written=True), d=result(4), ps=PS.but(complemented=True)),
-    *_stores("STG", STORE_256, _modes_256(0x97F, 64, bits(40, 19), WHOLE_STORE),
+    *_stores("STG", STORE_256, _modes_256(0x97F, 64, bits(40, 19), STORED_WORDS.mask),
              data=register(32, 4), data2=register(16, 4)),
+    *_loads("LDG", LOAD_256, _modes_256(0x97E, 32, bits(40, 17), 0),
+            d2=register(64, written=True, counted_by=UPPER_WORDS), d=D.but(counted_by=LOWER_WORDS),
+            mask=IntegerSlot(LOADED_WORDS, excluded=0xFF), ps=PS.but(complemented=True)),
+    *_stores("STG", STORE_256, _modes_256(0x97F, 64, bits(40, 19), 0),
+             data=register(32, counted_by=LOWER_WORDS), data2=register(16, counted_by=UPPER_WORDS),
+             mask=IntegerSlot(STORED_WORDS, excluded=0xFF)),
 
     # Generic addresses, which reach shared and local memory through their windows.
     *_loads("LD", LOAD, [*global_modes(0x980, 32, 90, 76), plain_global_mode(0x980, LONG_OFFSET)],

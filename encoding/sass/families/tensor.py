@@ -16,10 +16,12 @@ from wholeprog.encoding.sass.isa import (
     BLACKWELL,
     EVERY_ISA,
     HOPPER,
+    ISAS,
     SINCE_HOPPER,
 )
+from wholeprog.encoding.sass.operands import URZ, UniformRegister
 from wholeprog.encoding.sass.rows import OpcodeRow, row
-from wholeprog.encoding.sass.slots import Width
+from wholeprog.encoding.sass.slots import NamedSlot, Width
 
 # The 6- and 4-bit floats are padded to a byte.
 _TYPES_BY_BITS = {
@@ -128,6 +130,37 @@ SMALL_TYPES = (
 )
 ADA_SMALL_TYPES = [choice.only("F16 F32 E4M3 E5M2") for choice in SMALL_TYPES]
 
+
+def _scaled_rows() -> Iterator[OpcodeRow]:
+    """Each block of a row of a, and of a column of b, is multiplied by a byte of `scale_a` or `scale_b`.
+
+    `choice` says which: from its low end, 2 bits for a's byte, 1 for a's threads, and 2 and 2 for b's.
+    A sparse a has its metadata in the first register of `scale_a`, and its scales in the second.
+    """
+    registers = (*map(UniformRegister, range(ISAS["sm_121"].uniform_registers)), URZ)
+    choice = NamedSlot(bits(60, 3) + bits(73, 5), tuple((each.index, each) for each in registers))
+    four_bits = [always("atype", "E2M1"), always("btype", "E2M1")]
+    four_bits += [Choice("scale", bits(82), "E8 UE4M3"), Choice("blocks", bits(83), "4X 2X", default="2X")]
+    for opcode, code, shapes, types in (
+        ("QMMA", 0x47A, ("16832", "16864"), [*SMALL_TYPES[1:], always("scale", "E8")]),
+        ("OMMA", 0x47F, ("16864", "168128"), four_bits),
+    ):
+        for sparse, shape in enumerate(shapes):
+            start = [always("scaled", "SF"), flag("sparse", 80, "SP").only("SP" if sparse else "-")]
+            operands: dict[str, Any] = {
+                "d": result(4),
+                "a": register(24, 4, negate=72),
+                "b": register(32, 4 if sparse else 2, negate=63, reuse=123),
+                "c": register(64, 4),
+                "scale_a": register(40, 1 + sparse),
+                "scale_b": register(52, reuse=51),
+                "choice": choice,
+                **({"selector": SPARSITY["selector"]} if sparse else {}),
+            }
+            modifiers = [*start, always("shape", shape), always("dtype", "F32"), *types]
+            yield row(opcode, code, modifiers, isas=BLACKWELL, **operands)
+
+
 # A layout with T transposes. The sizes that end in TO8 widen packed elements to bytes.
 LOADED_SIZE = Choice("size", bits(75, 3), "16 ? ? ? ? U4x16P64TO8 U6x16P32TO8 8")
 LOADED_LAYOUT = Choice("layout", bits(78, 3), "M88 MT88 M816 ? MT1616")
@@ -149,6 +182,7 @@ ROWS = [
     row("QMMA", 0x27A, [*SMALL_SPARSE, *ADA_SMALL_TYPES], isas=ADA, **INTEGERS, **SPARSITY),
     row("QMMA", 0x27A, [*SMALL_DENSE, *SMALL_TYPES], isas=BLACKWELL, ones=1 << 74, **FLOATS),
     row("QMMA", 0x27A, [*SMALL_SPARSE, *SMALL_TYPES], isas=BLACKWELL, ones=1 << 74, **FLOATS, **SPARSITY),
+    *_scaled_rows(),
 
     *(row("LDSM", mode.code, [LOADED_SIZE.only(sizes), LOADED_LAYOUT.only(layouts), COUNT.only(counts)],
           isas=isas, ones=mode.ones, d=result(_matrix_count), address=mode.address)
