@@ -89,7 +89,8 @@ def _asynchronous_copies() -> Iterator[OpcodeRow]:
             yield row("LDGSTS", 0xDAE, modifiers, isas=(isa,), agree=_policy_follows,
                       ones=UNIFORM_BIT | 1 << wide_bit | 1 << 76,
                       shared=shared.but(uniform=uniform_field(64)),
-                      address=described.but(borrowed=borrowed), ps=PS)
+                      address=described.but(borrowed=borrowed, explicit=101 if isa in AMPERE else None),
+                      ps=PS)
         # fmt: on
 
 
