@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from wholeprog.encoding.sass import accesses
 from wholeprog.encoding.sass.flow import ControlFlow, always_true
 from wholeprog.encoding.sass.instruction import Access, Instruction, RegisterFile
+from wholeprog.encoding.sass.operands import Immediate
 from wholeprog.encoding.targets import Target
 
 # The bits that each file takes.
@@ -37,6 +38,12 @@ def members(mask: int) -> Iterator[tuple[RegisterFile, int]]:
 
 def register_names(mask: int) -> str:
     return ", ".join(f"{file}{index}" for file, index in members(mask))
+
+
+def registers_requested(instructions: Iterable[Instruction]) -> int:
+    """The most that USETMAXREG gives a warp, which may be more than its kernel starts with; or 0."""
+    requests = (each.operands["a"] for each in instructions if each.opcode == "USETMAXREG")
+    return max((each.bits for each in requests if isinstance(each, Immediate)), default=0)
 
 
 def flow_backwards(flow: ControlFlow, added: Sequence[int], removed: Sequence[int]) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from enum import IntEnum, StrEnum, auto
 from typing import Any
 
@@ -52,9 +53,25 @@ class Misuse(IntEnum):
 
     NO_SUCH_BLOCK = 0
     EXITED_BLOCK = auto()
+    MISALIGNED_SHARED = auto()
+    MISALIGNED_GLOBAL = auto()
+    BARRIER_ELSEWHERE = auto()
+    UNEXPECTED_BYTES = auto()
+    WRONG_BYTES = auto()
+    MAP_MISALIGNED = auto()
+    MAP_TYPE = auto()
+    MAP_RANK = auto()
+    MAP_ADDRESS = auto()
+    MAP_LAYOUT = auto()
+    MAP_ROW = auto()
+    MAP_SWIZZLE = auto()
+    MAP_FILL = auto()
+    MAP_REDUCTION = auto()
+    BOX_START = auto()
 
 
-# Each message may use the fault's 64-bit `value`, or its `high` and `low` words.
+# A message may use the fault's 64-bit `value`: whole, as its `high` and `low` words, which are signed, or as
+# an `address` above a byte of `alignment`.
 _MISUSES = {
     Misuse.NO_SUCH_BLOCK: (
         Kind.SHARED_OUT_OF_BOUNDS,
@@ -65,12 +82,29 @@ _MISUSES = {
         "an access to the shared memory of block {value} of the cluster, which has exited; "
         "end the kernel with a cluster barrier",
     ),
+    Misuse.MISALIGNED_SHARED: (Kind.MISALIGNED, "a bulk copy's shared address, {address:#x}, is not a multiple of {alignment}"),
+    Misuse.MISALIGNED_GLOBAL: (Kind.MISALIGNED, "a bulk copy's global address, {address:#x}, is not a multiple of {alignment}"),
+    Misuse.BARRIER_ELSEWHERE: (Kind.BAD_SYNC, "a copy to shared memory at {high:#x} has its mbarrier in another block, at {low:#x}"),
+    Misuse.UNEXPECTED_BYTES: (Kind.BYTE_COUNT, "the mbarrier's phase ended while this copy of {value:,} bytes was in flight: expect_tx left them out"),
+    Misuse.WRONG_BYTES: (Kind.BYTE_COUNT, "an mbarrier at which every thread has arrived expects {high:,} bytes, and its copies bring {low:,}"),
+    Misuse.MAP_MISALIGNED: (Kind.BAD_TENSOR_MAP, "the tensor map at {value:#x} is misaligned: not at a multiple of 64"),
+    Misuse.MAP_TYPE: (Kind.BAD_TENSOR_MAP, "the tensor map has the element type {value}, which is none"),
+    Misuse.MAP_RANK: (Kind.BAD_TENSOR_MAP, "the tensor map has a rank of {high}, and the copy of {low}"),
+    Misuse.MAP_ADDRESS: (Kind.BAD_TENSOR_MAP, "the tensor map has the address {value:#x}, which is null or not a multiple of 16"),
+    Misuse.MAP_LAYOUT: (Kind.BAD_TENSOR_MAP, "the software device does not implement interleaved tensor maps, swizzle atoms above 16 bytes, "
+        "or stores of padded elements"),
+    Misuse.MAP_ROW: (Kind.BAD_TENSOR_MAP, "the tensor map has a box whose rows have {value} bytes, which is not a multiple of 16"),
+    Misuse.MAP_SWIZZLE: (Kind.BAD_TENSOR_MAP, "the tensor map has a box whose rows have {high} bytes, more than its swizzle of {low}"),
+    Misuse.MAP_FILL: (Kind.BAD_TENSOR_MAP, "the tensor map fills with NaN, and its elements are not floats"),
+    Misuse.MAP_REDUCTION: (Kind.BAD_TENSOR_MAP, "the tensor map has the element type {value}, which this reduction does not take"),
+    Misuse.BOX_START: (Kind.MISALIGNED, "a tensor copy starts at element {low} of its rows, which is not a multiple of 16 bytes"),
 }
 
 
 def explain_misuse(misuse: int, value: int) -> tuple[Kind, str]:
     kind, message = _MISUSES[Misuse(misuse)]
-    return kind, message.format(value=value, high=value >> 32, low=value & 0xFFFF_FFFF)
+    low, high = struct.unpack("<ii", value.to_bytes(8, "little"))
+    return kind, message.format(value=value, high=high, low=low, address=value >> 8, alignment=value & 0xFF)
 
 
 class Faulted(Exception):

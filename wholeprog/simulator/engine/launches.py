@@ -18,13 +18,15 @@ from wholeprog.encoding import targets
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, WARP_SIZE, Target, round_up
 from wholeprog.qmd.codec import carveout_bytes, decode_qmd
 from wholeprog.qmd.descriptor import DependentAction, Descriptor
-from wholeprog.qmd.versions import GRID_CTA, RELEASE_COUNT, qmd_version
+from wholeprog.qmd.versions import GRID_CTA, GRID_GPC_CGA, RELEASE_COUNT, qmd_version
 from wholeprog.simulator.checks import races
 from wholeprog.simulator.engine.faults import Faulted, Kind, faulted
 from wholeprog.simulator.engine.memory import PageTable, Region
 from wholeprog.simulator.engine.program import MAX_CODE_BYTES, DecodedKernel, extended, program_at
 from wholeprog.simulator.engine.state import PENDING_COPIES, WARPS_AT, Copy, Launch, Warp
 from wholeprog.simulator.jit.ir import WORDS
+from wholeprog.simulator.opcodes.instructions.transfers import TransferQueue
+from wholeprog.simulator.engine.clusters import RANK_SHIFT
 
 _CODE_ALIGNMENT = 128
 _BANK_ALIGNMENT = 64  # all that later QMDs can express; tinygrad runs banks at multiples of 128
@@ -59,6 +61,7 @@ class Template:
     """What launches share that differ only in their parameters' address, their grid and their successors.
 
     Attributes:
+        slot_bytes: of one cluster, or of one block where there are none.
         banks: keeps alive the memory that `native` points into.
         bank0_needed: the bytes that the code reads at fixed offsets.
         releases: the QMD's semaphores that are enabled.
@@ -80,7 +83,8 @@ class Template:
 
 @dataclass(eq=False, slots=True)
 class Scheduled:
-    """One launch. `word` is its QMD as one number; `bank0` is a region, a host address and a size."""
+    """One launch. `word` is its QMD as one number; `grid` counts blocks;
+    `bank0` is a region, a host address and a size."""
 
     qmd: int
     word: int
@@ -145,6 +149,8 @@ class Loader:
         width, height, depth, bank0 = [field.decode(word) for field in self._per_launch]
         if not (0 < width <= targets.MAX_GRID[0] and height and depth):
             raise faulted(Kind.BAD_QMD, f"the QMD's grid is {width} x {height} x {depth}")
+        if cluster := template.descriptor.cluster:
+            width, height, depth = width * cluster[0], height * cluster[1], depth * cluster[2]
         bound = self._bind_bank(
             template.program, 0, bank0, template.bank0_size, template.bank0_needed, template.descriptor
         )
@@ -171,7 +177,7 @@ class Loader:
         code = self._code_at(descriptor.program_address, self.version["prefetch_address"].decode(word))
         program = code.program
         needed, pc = program.registers
-        if descriptor.registers < needed:
+        if max(descriptor.registers, program.most_requested) < needed:
             detail = f"the QMD's register count is {descriptor.registers}, and the code needs {needed}"
             raise faulted(Kind.REGISTER_COUNT, detail, **place(program, descriptor, pc))
 
@@ -191,7 +197,7 @@ class Loader:
             index for index in range(RELEASE_COUNT) if self.version[f"release{index}_enable"].decode(word)
         ]
         return Template(
-            descriptor, code, program, native, ctypes.addressof(native), native.slot_bytes, native.warps,
+            descriptor, code, program, native, ctypes.addressof(native), native.slot_bytes * native.cluster_blocks, native.warps,
             regions, sizes.get(0, 0), needs.get(0, 0), releases, thread_ids,
         )  # fmt: skip
 
@@ -216,7 +222,7 @@ class Loader:
     def _check_identity(self, word: int) -> None:
         allowed = {"QMD_MAJOR_VERSION": (self.version.major,), "SASS_VERSION": (self.target.sass_version, 0)}
         if "QMD_TYPE" in self.version.constants:
-            allowed["QMD_TYPE"] = (GRID_CTA,)
+            allowed["QMD_TYPE"] = (GRID_CTA, GRID_GPC_CGA)
         for name, values in allowed.items():
             if (value := self.version.layout[name].decode(word)) not in values:
                 raise faulted(
@@ -245,6 +251,9 @@ class Loader:
                 f"{' x '.join(map(str, targets.MAX_BLOCK))}, and 1 to {targets.MAX_BLOCK_THREADS} threads"
             )
             raise faulted(Kind.BAD_QMD, f"the QMD's block is {block}; the limits are {limits}")
+        if descriptor.cluster and not 0 < prod(descriptor.cluster) <= self.target.max_cluster_blocks:
+            shape, most = " x ".join(map(str, descriptor.cluster)), self.target.max_cluster_blocks
+            raise faulted(Kind.BAD_QMD, f"the QMD's cluster is {shape}, and must have 1 to {most} blocks")
         if descriptor.barriers > targets.MAX_BARRIERS:
             detail = (
                 f"the QMD's barrier count is {descriptor.barriers}, and the limit is {targets.MAX_BARRIERS}"
@@ -310,7 +319,11 @@ class Loader:
             self.target, threads, descriptor.registers, shared, descriptor.barriers
         )
         low_bytes, high_bytes = round_up(low_bytes, 16), round_up(descriptor.local_bytes, 16)
+        cluster = descriptor.cluster or (1, 1, 1)
         launch = Launch.host(
+            cluster=cluster,
+            cluster_blocks=prod(cluster),
+            rank_bits=0xFF << RANK_SHIFT if descriptor.cluster else 0,
             records=ctypes.addressof(program.records),
             record_count=program.count,
             code_address=descriptor.program_address,
@@ -328,14 +341,15 @@ class Loader:
             shared_window=self.state.shared_window,
             local_window=self.state.local_window,
             sm_count=self.sm_count,
-            most_resident=1 if program.independent else max(resident, 1),
-            warp_bytes=Warp.size + descriptor.registers * WORDS.size,
+            most_resident=prod(cluster) * (1 if program.independent else max(resident // prod(cluster), 1)),
+            warp_bytes=Warp.size + max(descriptor.registers, program.most_requested) * WORDS.size,
             local_bytes=(low_bytes + max(high_bytes - targets.STACK_RESERVE, 0)) * WARP_SIZE,
         )
         launch.shared_at = WARPS_AT + warps * launch.warp_bytes
         launch.local_at = launch.shared_at + launch.shared_size
         launch.copies_at = launch.local_at + warps * launch.local_bytes
-        launch.checks_at = launch.copies_at + warps * PENDING_COPIES * Copy.size
+        launch.bulk_copies_at = launch.copies_at + warps * PENDING_COPIES * Copy.size
+        launch.checks_at = launch.bulk_copies_at + round_up(TransferQueue.size, WORDS.size)
         checks = races.checks_bytes(launch.shared_size, warps * launch.local_bytes)
         launch.slot_bytes = launch.checks_at + checks * bool(self.instrumented)
         return launch  # type: ignore[no-any-return]

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from wholeprog.encoding import sass
 from wholeprog.encoding.sass.flow import may_fall_through
+from wholeprog.encoding.sass.liveness import registers_requested
 from wholeprog.encoding.sass.operands import CodeOffset, Constant, Immediate, Operand, SpecialRegister
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, RESERVED_REGISTERS, Target
 from wholeprog.errors import PlanError
@@ -19,6 +20,7 @@ from wholeprog.simulator.jit.steps import Step, build_records
 from wholeprog.simulator.opcodes.emitter import Unsupported
 
 MAX_CODE_BYTES = 16 << 20  # of one kernel
+_REACH_OTHER_BLOCKS = ("UBLKRED", "UTMAREDG", "UGETNEXTWORKID")  # besides atomics and volatile accesses
 _KEPT_INSTRUCTIONS = 200_000  # in the programs that no device is using
 
 
@@ -29,6 +31,7 @@ class DecodedKernel:
         code: the bytes up to the last instruction that can be reached.
         illegal: why an instruction faults if it is executed, by PC.
         registers: the least register count that a QMD may state, and the PC that needs it.
+        most_requested: the most registers that a warp asks for as it runs, or 0.
         banks: for each constant bank, the bytes read at fixed offsets, and the PC that reads furthest.
         independent: blocks cannot communicate, so they may run on several cores.
         polls: it has volatile global accesses, so a block that runs for long may be waiting for another.
@@ -55,7 +58,11 @@ class DecodedKernel:
         self.code = memory[: self.count * INSTRUCTION_BYTES].tobytes()
         self.registers = max(self._register_needs(), default=(1, 0))
         self.banks = {bank: (end, pc) for bank, end, pc in sorted(self._constant_reads())}
-        self.independent = ordering.blocks_are_independent(self.steps.values())
+        instructions = [step.instruction for step in self.steps.values()]
+        self.most_requested = registers_requested(instructions)
+        self.independent = ordering.blocks_are_independent(self.steps.values()) and not any(
+            each.opcode in _REACH_OTHER_BLOCKS for each in instructions
+        )
         self.polls = any(step.handler.moves and ordering.is_strong(step) for step in self.steps.values())
         self.records = build_records(self.steps, self.illegal, self.count + 1)
         self.tiering = marking.prepare(target.isa, self.steps, self.records, instrumented)

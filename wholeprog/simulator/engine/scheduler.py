@@ -1,6 +1,6 @@
 """Runs a launch's blocks and warps, natively. Python is entered for a time slice, never for a warp.
 
-One block is resident at first, and runs to its end while its data is in the cache. Only when blocks keep
+One block, or one cluster, is resident at first, and runs to its end while its data is in the cache. Only when blocks keep
 yielding, as those that wait for other blocks do, are more made resident, up to the number that the GPU
 would hold. Turns are counted in modelled cycles, so the order is the same in both tiers and in every run.
 """
@@ -10,7 +10,10 @@ from __future__ import annotations
 from wholeprog.encoding.sass.operands import TRUE_PREDICATE
 from wholeprog.encoding.targets import MAX_BARRIERS, WARP_SIZE
 from wholeprog.simulator.checks import races
-from wholeprog.simulator.engine import divergence
+from wholeprog.simulator.engine import clusters, divergence
+from wholeprog.simulator.engine.clusters import warp_of
+from wholeprog.simulator.opcodes.access import pass_on
+from wholeprog.simulator.opcodes.instructions import cluster_barrier, transfers
 from wholeprog.simulator.engine.state import (
     UNIFORM_PREDICATES,
     WARP_TURN,
@@ -33,11 +36,6 @@ from wholeprog.simulator.opcodes.emitter import Unit, blame
 FIRST_SLICE = 1 << 17  # cycles, after which a launch is worth waking other cores for
 YIELDS_A_TURN = 64  # of a block, while none of its warps exits
 JUNK = 0xFF  # in shared memory at first: a NaN or -1, so that a kernel which counts on zeros fails here too
-BATCHES = 256  # into which a grid is cut for sharing out among cores
-
-
-def warp_of(worker: Worker, block: Block, index: Value) -> Warp:
-    return Warp(advance(block.pointer + WARPS_AT, index, worker.launch.warp_bytes))
 
 
 def _checking(worker: Worker) -> Value:
@@ -75,14 +73,20 @@ def assist(worker: Worker, leader: Worker) -> None:
 
 def _reset(worker: Worker) -> None:
     fill(worker.pointer, 0, Worker.host.standing_watch.offset)
-    worker.slots_open, worker.pause_at = 1, FIRST_SLICE
-    Block(worker.first_slot).live = 0
+    worker.slots_open, worker.pause_at = worker.launch.cluster_blocks, FIRST_SLICE
+    for slot in ir.counting(worker.slots_open):
+        _block_in(worker, slot).live = 0
+
+
+def _block_in(worker: Worker, slot: Value) -> Block:
+    """The first cluster's slots are kept from launch to launch, and the others are made when needed."""
+    slots = ir.select(slot < worker.launch.cluster_blocks, worker.first_slot, worker.more_slots)
+    return Block(advance(slots, slot, worker.launch.slot_bytes))
 
 
 @ir.routine(U32, Worker)
 def run(worker: Worker) -> None:
     """Run until the worker's blocks are finished, it must pause, or something needs Python."""
-    launch = worker.launch
     with ir.forever() as rounds:
         slot = worker.current_slot
         with ir.when(slot == worker.slots_open):
@@ -91,11 +95,12 @@ def run(worker: Worker) -> None:
                 _make_room(worker)
             worker.round_finished = 0
             rounds.again()
-        block = Block(
-            ir.select(slot == 0, worker.first_slot, advance(worker.more_slots, slot, launch.slot_bytes))
-        )
-        with ir.when(block.live == 0), ir.when(~start_block(worker, block)):
-            with ir.when(worker.resident == 0):
+        block = _block_in(worker, slot)
+        with ir.when(block.live == 0):
+            with ir.when(slot % worker.launch.cluster_blocks == 0):
+                start_cluster(worker, slot)
+        with ir.when(block.live == 0):
+            with ir.when((worker.resident == 0) & (slot % worker.launch.cluster_blocks == 0)):
                 ir.give(Stop.FINISHED)
             worker.current_slot = slot + 1
             rounds.again()
@@ -123,26 +128,31 @@ def _make_room(worker: Worker) -> None:
         worker.slots_open = ir.minimum(2 * worker.slots_open, launch.most_resident)
 
 
-@ir.routine(BOOL, Worker, Block)
-def start_block(worker: Worker, block: Block) -> Value:
-    """Put the next block in this slot, if one is left."""
-    launch, progress = worker.launch, worker.progress
-    with ir.when((worker.own_next == worker.own_end) & (progress.next_block < launch.blocks)):
-        batch = launch.blocks // BATCHES + 1
-        worker.own_next = fetch_add(progress.address_of("next_block"), batch)
-        worker.own_end = worker.own_next + batch
-    number = worker.own_next
-    with ir.when(number >= ir.minimum(worker.own_end, progress.stop_block)):
-        ir.give(ir.FALSE)
-    worker.own_next = number + 1
-    worker.resident += 1
+@ir.routine(None, Worker, U32)
+def start_cluster(worker: Worker, first_slot: Value) -> None:
+    """Put the next cluster in the slots from this one on, if they are all free and a cluster is left."""
+    size = worker.launch.cluster_blocks
+    for rank in ir.counting(size):
+        with ir.when(_block_in(worker, first_slot + rank).live != 0):
+            ir.give()
+    found, first = clusters.take_next(worker)
+    with ir.when(found):
+        worker.resident += size
+        for rank in ir.counting(size):
+            block = _block_in(worker, first_slot + rank)
+            block.slot, block.rank = first_slot + rank, rank
+            _start_block(worker, block, clusters.position_of(worker.launch, first + rank.to(U64)))
 
-    width, height = launch.grid[0].to(U64), launch.grid[1].to(U64)
-    block.number = number
-    for axis, position in enumerate((number % width, number // width % height, number // width // height)):
-        block.position[axis] = position.to(U32)
+
+def _start_block(worker: Worker, block: Block, position: list[Value]) -> None:
+    launch = worker.launch
+    for axis, each in enumerate(position):
+        block.position[axis] = each
+    x, y, z = (each.to(U64) for each in position)
+    block.number = (z * launch.grid[1].to(U64) + y) * launch.grid[0].to(U64) + x
     block.live = block.runnable = _lowest(launch.warps)
-    block.slot, block.next_warp, block.barriers_in_use = worker.current_slot, 0, 0
+    block.next_warp = block.barriers_in_use = block.at_cluster_barrier = block.cluster_arrivals = 0
+    block.bulk_copies = transfers.queue_of(worker, block).vain_tests = 0
     block.shared = block.pointer + launch.shared_at
     fill(
         block.shared + launch.shared_base,
@@ -159,7 +169,6 @@ def start_block(worker: Worker, block: Block) -> Value:
     with ir.when(_checking(worker), rare=True):
         races.start_block(worker, block)
         worker.pause_at -= ir.minimum(worker.pause_at, launch.slot_bytes >> 12)  # clearing takes host time
-    return ir.TRUE
 
 
 @ir.routine(U32, Worker, Block)
@@ -168,7 +177,7 @@ def run_block(worker: Worker, block: Block) -> None:
     with ir.forever():
         runnable = block.runnable
         with ir.when(runnable == 0):
-            ir.give(ir.select(block.live == 0, Stop.FINISHED, Stop.DEADLOCK))
+            _end_turn(worker, block)
         with ir.when(worker.spent >= worker.pause_at, rare=True):
             ir.give(Stop.PAUSED)
         later = runnable & (ir.ALL_LANES << block.next_warp)
@@ -186,6 +195,20 @@ def run_block(worker: Worker, block: Block) -> None:
             too_long = worker.spent - worker.turn_started > worker.launch.longest_turn
             with ir.when((worker.turn_yields >= YIELDS_A_TURN) | too_long):
                 ir.give(Stop.YIELD)
+
+
+def _end_turn(worker: Worker, block: Block) -> None:
+    """None of the block's warps can run."""
+    with ir.when(block.live == 0):
+        with ir.when(block.bulk_copies != 0, rare=True):
+            pass_on(transfers.land_all(worker, block))
+        ir.give(Stop.FINISHED)
+    with ir.when(block.at_cluster_barrier != 0):
+        for each in clusters.each_block(worker, block):
+            with ir.when(each.runnable != 0):
+                ir.give(Stop.YIELD)
+    worker.fault.warp = warp_of(worker, block, ir.trailing_zeros(block.live))
+    ir.give(Stop.DEADLOCK)
 
 
 def _run_warp(worker: Worker, block: Block, warp: Warp) -> Value:
@@ -238,6 +261,8 @@ def _retire(worker: Worker, block: Block, warp: Warp) -> None:
     worker.last_exit, worker.turn_yields = worker.spent, 0
     with ir.when(_checking(worker), rare=True):
         races.retire(worker, warp)
+    with ir.when((worker.launch.rank_bits | block.cluster_arrivals) != 0, rare=True):
+        cluster_barrier.open_if_full(worker, block)
     for number in ir.each_lane(block.barriers_in_use):
         _open_if_full(worker, block, number)
 

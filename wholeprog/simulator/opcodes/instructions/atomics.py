@@ -1,4 +1,4 @@
-"""Atomics, and the barriers in shared memory (mbarrier) that are built on them.
+"""Atomics.
 
 Lanes go in order, lowest first. A launch with global atomics runs on one core, so none needs a host atomic.
 """
@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from wholeprog.encoding.targets import WARP_SIZE
+from wholeprog.simulator.engine import clusters
 from wholeprog.simulator.engine.state import Record, Space, Stop, Touch, Warp, Worker
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.handlers import stand_in_registers
@@ -23,7 +24,7 @@ from wholeprog.simulator.opcodes.instructions.copies import finish_copies
 Update: TypeAlias = Callable[[Value, Value, Value], tuple[Value, Value]]
 
 _SPACES = {"ATOM": Space.GENERIC, "ATOMS": Space.SHARED}
-_BITS = {"U32": 32, "S32": 32, "32": 32, "64": 64, "S64": 64, "128": 128}
+_BITS = {"U32": 32, "S32": 32, "32": 32, "64": 64, "U64": 64, "S64": 64, "128": 128}
 _FLOAT_BITS = {"F16": 16, "BF16": 16, "F32": 32, "F64": 64}
 _INTEGER_OPERATIONS: dict[str, Callable[[Value, Value], Value]] = {
     "ADD": lambda old, data: old + data,
@@ -45,24 +46,28 @@ _FLOAT_OPERATIONS: dict[str, Callable[[Value, Value], Value]] = {
 
 
 @dataclass(frozen=True)
-class _Atomic:
-    """`name` tells it from every other. One whose result is `observed` can take a lock."""
+class Atomic:
+    """One kind of atomic, which `name` tells from every other.
+
+    One whose result is `observed` can take a lock. One `in_cluster` goes to the block that its address names.
+    """
 
     name: str
     space: Space
     bits: int
     observed: bool
     touch: Touch = Touch.ATOMIC
+    in_cluster: bool = False
 
 
-def _routine(atomic: _Atomic, update: Update) -> ir.Routine:
+def _routine(atomic: Atomic, update: Update) -> ir.Routine:
     """After the addresses, it takes pointers to the registers of the result, the data and the comparand."""
     name = f"atomic.{atomic.space.name}.{atomic.name}.{atomic.observed}"
     if atomic.space == Space.GENERIC:
         return access.generic(
             name, lambda space: _routine(replace(atomic, space=space), update), (Space.SHARED,)
         )
-    type_, words = ir.unsigned(atomic.bits), atomic.bits // 32
+    type_, words = ir.unsigned(atomic.bits), max(atomic.bits // 32, 1)
 
     def gather(registers: Value, lane: Value) -> Value:
         parts = (
@@ -89,19 +94,21 @@ def _routine(atomic: _Atomic, update: Update) -> ir.Routine:
             warp, worker, record, atomic.space, atomic.touch, atomic.bits // 8, addresses
         )
         shows_data = atomic.observed or atomic.touch == Touch.STORE
-        request.announce(mask, data if shows_data else ir.constant(POINTER, 0))
-        for lane, pointer in request.each_pointer(mask):
-            new, result = update(ir.load(pointer, type_), gather(data, lane), gather(comparands, lane))
-            ir.store(pointer, new)
-            for part in range(words):
-                ir.Elements(results, U32)[lane + part * WARP_SIZE] = (result >> 32 * part).to(U32)
+        parts = clusters.by_block(warp, worker, record, mask, low + addend.to(U32))
+        for lanes in parts if atomic.in_cluster else [mask]:
+            request.announce(lanes, data if shows_data else ir.constant(POINTER, 0))
+            for lane, pointer in request.each_pointer(lanes):
+                new, result = update(ir.load(pointer, type_), gather(data, lane), gather(comparands, lane))
+                ir.store(pointer, new)
+                for part in range(words):
+                    ir.Elements(results, U32)[lane + part * WARP_SIZE] = (result >> 32 * part).to(U32)
         return Stop.CONTINUE
 
     return write
 
 
-def _perform(
-    op: Op, name: str, bits: int, update: Update, space: Space, touch: Touch = Touch.ATOMIC
+def perform(
+    op: Op, name: str, bits: int, update: Update, space: Space, touch: Touch = Touch.ATOMIC, *, in_cluster: bool = False
 ) -> Value:
     """Gives the first word of the result, for an instruction that has no register to put it in."""
     words, addresses = bits // 32, addresses_of(op, space)
@@ -112,22 +119,37 @@ def _perform(
         if op.has(role):
             for part in range(1 if op.modifiers.get("type") == "TRANS64" else words):
                 ir.Elements(sources[-1], WORDS)[part] = op.raw(role, part=part)
-    atomic = _Atomic(name, space, bits, not (op.discards("d") and op.discards("pd")), touch)
+    atomic = Atomic(name, space, bits, not (op.discards("d") and op.discards("pd")), touch, in_cluster)
     op.call(_routine(atomic, update), addresses.low, addresses.high, addresses.addend, results, *sources)
     return ir.load(results, WORDS)
+
+
+def perform_alone(
+    worker: Worker, warp: Warp, record: Record, lane: Value, atomic: Atomic, update: Update, address: Value, data: Value
+) -> None:
+    """One thread's atomic with no result, from inside a routine."""
+    words = max(atomic.bits // 32, 1)
+    results, operand = ir.scratch(words * WORDS.size), ir.Elements(ir.scratch(words * WORDS.size), WORDS)
+    for part in range(words):
+        operand[part] = (data >> 32 * part).to(U32)
+    where = warp, worker, record, 1 << lane, 0, 0, address.to(U64)
+    access.pass_on(_routine(atomic, update)(*where, results, operand.pointer, operand.pointer))
+
+
+def update_for(operation: str, type_name: str) -> tuple[int, Update]:
+    """The width of an atomic with these modifiers, and what it does."""
+    if operation == "ARRIVE":
+        return 64, arrive_before_hopper
+    if type_name in _BITS:
+        return _BITS[type_name], _integer_update(operation, type_name.startswith("S"))
+    return _float_update(operation, type_name)
 
 
 @emits("ATOM", "ATOMG", "ATOMS", "RED", "REDG", unit=Unit.ATOMIC)
 def atomic(op: Op) -> None:
     operation, type_name = op.modifiers["op"], op.modifiers["type"]
-    update: Update
-    if operation == "ARRIVE":
-        bits, update = 64, _arrive_before_hopper
-    elif type_name in _BITS:
-        bits, update = _BITS[type_name], _integer_update(operation, type_name.startswith("S"))
-    else:
-        bits, update = _float_update(operation, type_name)
-    result = _perform(op, f"{operation}.{type_name}", bits, update, _SPACES.get(op.opcode, Space.GLOBAL))
+    bits, update = update_for(operation, type_name)
+    result = perform(op, f"{operation}.{type_name}", bits, update, _SPACES.get(op.opcode, Space.GLOBAL))
     op.write("pd", result != 0 if operation.startswith("CAST") else ir.TRUE)
 
 
@@ -177,77 +199,10 @@ def _narrowed(value: Value, form: str) -> Value:
     return ir.select(value == value, bits, (1 << bits.type.bits - 1) - 1)
 
 
-# An mbarrier's layout is as ptxas initialises and tests it. Counts are negative, so that arrivals add.
-
-
-def _arrive_before_hopper(old: Value, data: Value, comparand: Value) -> tuple[Value, Value]:
-    """The low word is 2**30 - expected. The high one is the phase bit, over 2**31 - pending."""
+def arrive_before_hopper(old: Value, data: Value, comparand: Value) -> tuple[Value, Value]:
+    """An mbarrier's low word is 2**30 - expected. The high one is the phase bit, over 2**31 - pending."""
     new = old + (1 << 32)
     refill = ((old & 0xFFFF_FFFF) + (1 << 30) & 0x7FFF_FFFF) << 32
     return ir.select(new >> 32 & 0x7FFF_FFFF == 0, new | refill, new), old
 
 
-# From sm_90: the lowest bit and the width of each count. The phase is the top bit.
-_EXPECTED, _TRANSACTIONS, _PENDING = (1, 20), (21, 21), (43, 20)
-# What each kind of arrival adds to the pending count and to the transactions, given its register.
-_ARRIVALS: dict[str, Callable[[Value], tuple[Value | int, Value | int]]] = {
-    "A1TR": lambda data: (1, data),
-    "A1T0": lambda data: (1, 0),
-    "A0T1": lambda data: (0, 1),
-    "A0TR": lambda data: (0, data),
-    "A0TX": lambda data: (0, -data),
-    "ART0": lambda data: (data, 0),
-    "ARVCNT": lambda data: (1, 0),
-    "TRANSCNT": lambda data: (0, -1),
-}
-
-
-def _arrival(kind: str, *, drops: bool = False, masked: bool = False) -> Update:
-    def update(old: Value, data: Value, comparand: Value) -> tuple[Value, Value]:
-        def count(field: tuple[int, int], added: Value | int) -> Value:
-            return (old >> field[0]) + added & (1 << field[1]) - 1
-
-        arrivals, bytes_ = _ARRIVALS[kind](data)
-        expected = count(_EXPECTED, arrivals if drops else 0)
-        pending, transactions = count(_PENDING, arrivals), count(_TRANSACTIONS, bytes_)
-        complete = (pending == 0) & (transactions == 0)
-        phase = (old >> 63 ^ complete.to(U64)) << 63
-        pending = ir.select(complete, expected, pending)
-        new = phase | pending << _PENDING[0] | transactions << _TRANSACTIONS[0] | expected << _EXPECTED[0]
-        # TMASK puts the lanes that shared one update in the low word. Here each lane has its own.
-        return new, old >> 32 << 32 if masked else old
-
-    return update
-
-
-@emits("ARRIVES", unit=Unit.ATOMIC)
-def arrive_after_copies(op: Op) -> None:
-    op.call(finish_copies, op.warp.commits + 1)
-    kind = op.modifiers["count"]
-    if op.isa == "sm_86":
-        _perform(op, "ARRIVE.64", 64, _arrive_before_hopper, Space.SHARED)
-    else:
-        _perform(op, f"SYNCS.{kind}", 64, _arrival(kind or "ARVCNT"), Space.SHARED)
-
-
-@emits("SYNCS", unit=Unit.ATOMIC)
-def use_mbarrier(op: Op) -> None:
-    operation = op.modifiers["op"]
-    if operation == "ARRIVE":
-        kind, drops, masked = (
-            op.modifiers["count"],
-            bool(op.modifiers["optout"]),
-            op.modifiers["result"] == "TMASK",
-        )
-        update = _arrival(kind, drops=drops, masked=masked)
-        _perform(op, f"SYNCS.{kind}.{drops}.{masked}", 64, update, Space.SHARED)
-    elif operation == "PHASECHK":
-        passed = _perform(
-            op, "PHASECHK", 64, lambda old, data, _: (old, old >> 63 ^ data >> 31), Space.SHARED
-        )
-        op.write("pd", passed != 0)
-    elif operation == "EXCH":
-        if not op.discards("d"):
-            raise Unsupported("SYNCS.EXCH with a result")
-        op.mask = op.mask & -op.mask  # a uniform instruction runs once for the warp
-        _perform(op, "INIT", 64, lambda old, data, _: (data, old), Space.SHARED, Touch.STORE)

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from functools import cache
 
+from wholeprog.encoding.sass.isa import find_isa
+from wholeprog.simulator.opcodes.instructions.transfers import land_groups
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.simulator.checks import races
 from wholeprog.simulator.engine.state import (
@@ -44,14 +46,18 @@ def start_copy(op: Op) -> None:
     op.call(starter, source.low, source.high, source.addend, shared, ir.mask_of(op.predicate("ps")))
 
 
-@emits("LDGDEPBAR", unit=Unit.CONTROL)
+@emits("LDGDEPBAR", "UTMACMDFLUSH", unit=Unit.CONTROL)
 def commit_copies(op: Op) -> None:
+    """ptxas counts the groups of both kinds of copy on one scoreboard."""
     op.warp.commits += (op.mask != 0).to(U32)
 
 
 @emits("DEPBAR", unit=Unit.CONTROL)
 def wait_for_copies(op: Op) -> None:
-    op.call(finish_copies, op.warp.commits - op.raw("b") if op.has("b") else op.warp.commits)
+    commits = op.warp.commits - op.raw("b") if op.has("b") else op.warp.commits
+    op.call(finish_copies, commits)
+    if find_isa(op.isa).counts_bytes:
+        op.call(land_groups, commits)
 
 
 @cache

@@ -121,6 +121,12 @@ def do_nothing(op: Op) -> None:
     """There are no caches to control, and a launch starts only when its predecessor has ended."""
 
 
+@emits("USETMAXREG", unit=Unit.CONTROL)
+def resize_registers(op: Op) -> None:
+    """Every warp has room for the most that any asks for, so a request is always granted."""
+    op.write("pd", ir.TRUE)
+
+
 @emits("LEPC", unit=Unit.CONTROL)
 def load_pc(op: Op) -> None:
     offset = op.number("target") if op.has("target") else op.pc * INSTRUCTION_BYTES

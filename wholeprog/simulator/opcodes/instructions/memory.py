@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
 from wholeprog.encoding.sass.operands import Constant
 from wholeprog.encoding.targets import WARP_SIZE
+from wholeprog.simulator.engine.clusters import RANK_SHIFT
 from wholeprog.simulator.engine.state import Record, Space, Stop, Touch, Warp, Worker
 from wholeprog.simulator.jit import ir
-from wholeprog.simulator.jit.ir import POINTER, U16, U32, U64, WORDS, Value
+from wholeprog.simulator.jit.handlers import stand_in_registers
+from wholeprog.simulator.jit.ir import POINTER, U8, U16, U32, U64, WORDS, Value
 from wholeprog.simulator.jit.native.structs import copy
 from wholeprog.simulator.opcodes import access
 from wholeprog.simulator.opcodes.addressing import Addresses, addresses_of
@@ -50,6 +53,9 @@ def load_or_store(op: Op) -> None:
     move = Move(_SPACES[op.opcode[2:]], Touch.LOAD if loads else Touch.STORE, *size_of(op))
     roles = [role for role in (("d", "d2") if loads else ("data", "data2")) if op.has(role)]
     condition = op.predicate("ps") if op.has("ps") else ir.TRUE
+    if op.has("mask"):
+        _move_some_words(op, move, roles, condition)
+        return
     if len(roles) == 1 and condition.known == 1 and op.move_directly(move):
         return
     addresses, move = addresses_of(op, move.space), replace(move, size=move.size // len(roles))
@@ -65,13 +71,54 @@ def load_or_store(op: Op) -> None:
         op.call(access.mover(move), addresses.low, addresses.high, addend, registers)
 
 
+def _move_some_words(op: Op, move: Move, roles: list[str], condition: Value) -> None:
+    """A 256-bit access with a mask. The chosen words of each half are in consecutive registers."""
+    addresses, loads = addresses_of(op, move.space), move.touch == Touch.LOAD
+    words = ir.Elements(stand_in_registers(move.size // U32.size), WORDS)
+    places = [
+        (role, part, word)
+        for half, role in enumerate(roles)
+        for part, word in enumerate(each for each in range(4 * half, 4 * half + 4) if op.literal("mask") >> each & 1)
+    ]
+    for role, part, word in () if loads else places:
+        words[word] = op.raw(role, part=part)
+    mover = _word_mover(move, op.literal("mask"))
+    op.call(mover, addresses.low, addresses.high, addresses.addend, ir.mask_of(condition), words.pointer)
+    for role, part, word in places if loads else ():
+        op.write(role, words[word], part)
+
+
+@cache
+def _word_mover(move: Move, chosen: int) -> ir.Routine:
+    name = f"words.{move.touch.name}.{chosen}"
+
+    @ir.routine(U32, *HANDLER_PARAMETERS, *access.ADDRESS_PARAMETERS, U32, POINTER, name=name)
+    def write(
+        warp: Warp, worker: Worker, record: Record, mask: Value, low: Value, high: Value, addend: Value, acting: Value, data: Value
+    ) -> int:
+        mask, starts = mask & acting, Addresses(low, high, addend).of_all()
+        with ir.when((wrong := mask & ir.mask_of(starts % move.size != 0)) != 0, rare=True):
+            describe_access(worker, move.space, move.touch, move.size)
+            blame(worker, record.pc, ir.trailing_zeros(wrong), starts[ir.trailing_zeros(wrong)])
+            ir.give(Stop.MISALIGNED)
+        mover = access.mover(replace(move, size=U32.size))
+        for word in ir.each_lane(ir.constant(U32, chosen)):
+            start, register = addend + (word * U32.size).to(U64), ir.Elements(data, WORDS).at(word)
+            access.pass_on(mover(warp, worker, record, mask, low, high, start, register))
+        return Stop.CONTINUE
+
+    return write
+
+
 @emits("QSPC", unit=Unit.INTEGER)
 def query_space(op: Op) -> None:
     addresses = addresses_of(op, Space.GENERIC).of_all()
     shared, local = (
         access.in_window(op.worker, space, addresses)[0] for space in (Space.SHARED, Space.LOCAL)
     )
-    inside = {"G": ~(shared | local), "L": local}.get(op.modifiers["space"], shared)
+    ranks = (addresses - op.worker.launch.shared_window).to(U32) >> RANK_SHIFT
+    own = shared & (ranks == op.warp.block.rank)
+    inside = {"G": ~(shared | local), "L": local, "S": own, "D": shared}[op.modifiers["space"]]
     op.write("pd", inside)
     op.write("d", inside.to(U32))
 
@@ -119,47 +166,76 @@ def _gather_constants(size: int, signed: bool) -> ir.Routine:
     return write
 
 
+# For each layout of a matrix, whose rows have 16 bytes: its rows, the size of an element, and where in it lies
+# element `place` of a lane's registers, as a row and a column.
+_LAYOUTS: dict[str, tuple[int, ir.Type, Callable[[int, int], tuple[int, int]]]] = {
+    "M88": (8, U16, lambda lane, place: (lane // 4, lane % 4 * 2 + place)),
+    "MT88": (8, U16, lambda lane, place: (lane % 4 * 2 + place, lane // 4)),
+    "M816": (8, U8, lambda lane, place: (lane // 4, lane % 4 * 4 + place)),
+    "MT168": (8, U8, lambda lane, place: (lane % 4 * 2 + place % 2, lane // 4 + place // 2 * 8)),
+    "MT1616": (16, U8, lambda lane, place: (lane % 4 * 4 + place % 4, lane // 4 + place // 4 * 8)),
+}
+# Sixteen narrow elements are packed at the start of a row, and each is loaded into the low end of a byte.
+_PACKED_BITS = {"U4x16P64TO8": 4, "U6x16P32TO8": 6}
+
+
 @emits("LDSM", "STSM", unit=Unit.SHARED)
 def move_matrices(op: Op) -> None:
-    if op.modifiers["size"] != "16":
-        raise Unsupported(f"{op.opcode}.{op.modifiers['size']}")
-    loads, count = op.opcode == "LDSM", int(op.modifiers["count"])
-    addresses = addresses_of(op, Space.SHARED)
-    registers = op.registers_in_memory("d" if loads else "data", count, written=loads)
-    mover = _matrix_mover(Touch.LOAD if loads else Touch.STORE, count, op.modifiers["layout"] == "MT88")
+    loads, count, layout = op.opcode == "LDSM", int(op.modifiers["count"]), op.modifiers["layout"]
+    addresses, words = addresses_of(op, Space.SHARED), count * _LAYOUTS[layout][0] // _MATRIX_ROWS
+    registers = op.registers_in_memory("d" if loads else "data", words, written=loads)
+    packed = _PACKED_BITS.get(op.modifiers["size"], 0)
+    mover = _matrix_mover(Touch.LOAD if loads else Touch.STORE, count, layout, packed)
     op.call(mover, addresses.low, addresses.addend, registers)
 
 
 @cache
-def _matrix_mover(touch: Touch, count: int, transposed: bool) -> ir.Routine:
-    """Eight lanes give the rows of each 8 x 8 matrix of halves. Row after row, one is a whole register."""
-    halves = U16.vector(2 * WARP_SIZE)
-    order = [
-        index % _MATRIX_ROWS * _MATRIX_ROWS + index // _MATRIX_ROWS if transposed else index
-        for index in range(halves.lanes)
-    ]
+def _matrix_mover(touch: Touch, count: int, layout: str, packed_bits: int) -> ir.Routine:
+    """The first lanes give the addresses of the rows, matrix after matrix."""
+    height, element, locate = _LAYOUTS[layout]
+    width, in_word = _QUAD_BYTES // element.size, U32.size // element.size
+    matrix = element.vector(height * width)
+    places = (
+        locate(lane, word * in_word + place)
+        for word in range(height // _MATRIX_ROWS)
+        for lane in range(WARP_SIZE)
+        for place in range(in_word)
+    )
+    order = [row * width + column for row, column in places]
+    if touch == Touch.STORE:
+        order = [order.index(place) for place in range(len(order))]
 
     def copy_matrices(to: Value, source: Value) -> None:
-        for matrix in range(count):
-            ir.Elements(to, halves)[matrix] = ir.shuffle(ir.Elements(source, halves)[matrix], order)
+        for index in range(count):
+            ir.Elements(to, matrix)[index] = ir.shuffle(ir.Elements(source, matrix)[index], order)
 
     @ir.routine(
-        U32, *HANDLER_PARAMETERS, WORDS, U64, POINTER, name=f"matrices.{touch.name}.{count}.{transposed}"
+        U32, *HANDLER_PARAMETERS, WORDS, U64, POINTER, name=f"matrices.{touch.name}.{count}.{layout}.{packed_bits}"
     )
     def write(
         warp: Warp, worker: Worker, record: Record, mask: Value, low: Value, addend: Value, data: Value
     ) -> int:
         addresses = Addresses(low, ir.constant(U32, 0), addend)
         request = access.Request(warp, worker, record, Space.SHARED, touch, _QUAD_BYTES, addresses)
-        rows, lanes = ir.scratch(count * WORDS.size), mask & (1 << _MATRIX_ROWS * count) - 1
+        rows, lanes = ir.scratch(count * matrix.size), mask & ((1 << height * count) - 1)
         request.announce(lanes, ir.constant(POINTER, 0))
         if touch == Touch.STORE:
             copy_matrices(rows, data)
         for lane, pointer in request.each_pointer(lanes):
             row = rows + lane * _QUAD_BYTES
-            copy(*((row, pointer) if touch == Touch.LOAD else (pointer, row)), _QUAD_BYTES)
+            if packed_bits:
+                ir.store(row, _unpacked(ir.load(pointer, U8.vector(_QUAD_BYTES)), packed_bits))
+            else:
+                copy(*((row, pointer) if touch == Touch.LOAD else (pointer, row)), _QUAD_BYTES)
         if touch == Touch.LOAD:
             copy_matrices(data, rows)
         return Stop.CONTINUE
 
     return write
+
+
+def _unpacked(row: Value, bits: int) -> Value:
+    starts = range(0, _QUAD_BYTES * bits, bits)
+    low, high = (ir.shuffle(row, [start // 8 + step for start in starts]).to(U16) for step in (0, 1))
+    shifts = ir.constant_vector(U16, [start % 8 for start in starts])
+    return (((low | (high << 8)) >> shifts) & ((1 << bits) - 1)).to(U8)

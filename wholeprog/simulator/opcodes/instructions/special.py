@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from wholeprog.encoding.targets import LOCAL_WINDOW_BYTES
+from wholeprog.encoding.targets import LOCAL_WINDOW_BYTES, find_target
 from wholeprog.simulator.engine.state import WARP_TURN
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import LANE_IDS, U32, U64, WORDS, Value
@@ -58,8 +58,9 @@ _SPECIAL: dict[str, Callable[[Op], Value]] = {
     "SR_CLOCKHI": lambda op: _clock(op) >> 32,
     "SR_GLOBALTIMERLO": lambda op: _clock(op) // _CYCLES_A_NANOSECOND,
     "SR_GLOBALTIMERHI": lambda op: _clock(op) // _CYCLES_A_NANOSECOND >> 32,
-    # No launch has clusters.
-    "SR_CgaCtaId": lambda op: ir.constant(U32, 0),
+    "SR_VIRTCFG": lambda op: ir.constant(U32, find_target(op.isa).warps_per_sm << 8),
+    "SR_CgaCtaId": lambda op: op.warp.block.rank,
+    # It only chooses between two copies of some words of bank 0, and the planner writes both.
     "SR_CgaSize": lambda op: ir.constant(U32, 0),
     "SR_GpcLocalCgaId": lambda op: ir.constant(U32, 0),
 }
