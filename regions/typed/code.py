@@ -6,7 +6,7 @@ import math
 import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any, Self
@@ -15,12 +15,12 @@ from wholeprog.encoding import targets
 from wholeprog.encoding.sass import decode_all, encode_all
 from wholeprog.encoding.sass.flow import ControlFlow, control_flow
 from wholeprog.encoding.sass.instruction import FrozenDict, Instruction
-from wholeprog.encoding.sass.liveness import Liveness, liveness
+from wholeprog.encoding.sass.liveness import Liveness, liveness, registers_requested
 from wholeprog.encoding.sass.operands import Label
 from wholeprog.encoding.sass.syntax import LABEL_NAME
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, SM86, Target, find_target
 from wholeprog.errors import PlanError
-from wholeprog.regions.kernel import KernelImage, Parameter, Section, SourceLine
+from wholeprog.regions.kernel import KernelImage, Parameter, Resources, Section, SourceLine
 from wholeprog.regions.timing.hazards import Hazard, check_hazards, placed_text
 from wholeprog.regions.timing.scheduler import schedule, without_reuse
 from wholeprog.regions.typed import addresses
@@ -28,6 +28,7 @@ from wholeprog.regions.typed.addresses import TABLE_BANK, JumpTable, LabelMaker
 from wholeprog.regions.typed.resources import barriers_needed, registers_needed
 
 _HAZARDS_SHOWN = 10
+_FIELD_OF_RESOURCE = {each.name: each.name for each in fields(Resources)} | {"static_shared": "shared"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,6 +60,7 @@ class TypedCode:
     max_threads: int | None = None
     symbol: str = ""
     origins: tuple[tuple[str, int] | None, ...] = ()
+    cluster: tuple[int, int, int] | None = None
 
     def __post_init__(self) -> None:
         for name in ("instructions", "parameters", "sections", "tables", "origins"):
@@ -91,15 +93,10 @@ class TypedCode:
             instructions=tuple(addresses.label_operands(instructions, flow, names)),
             labels=names.labels,
             parameters=image.parameters,
-            shared=image.static_shared,
-            stack=image.stack,
             target=image.target,
             sections=image.sections,
             tables=tuple(tables),
-            registers=image.registers,
-            barriers=image.barriers,
-            required_block=image.required_block,
-            max_threads=image.max_threads,
+            **{_FIELD_OF_RESOURCE[name]: value for name, value in vars(image.resources).items()},
             symbol=image.symbol,
             origins=tuple(origins),
         )
@@ -149,8 +146,8 @@ class TypedCode:
                 f"{self.where(pinned[0])}: {pinned[1]}"
             )
         labels |= {name: starts[index] for name, index in self.labels.items()}
-        fields = {"instructions": instructions, "labels": labels, "origins": origins}
-        return replace(self, **{**fields, **changes})
+        rewrites = {"instructions": instructions, "labels": labels, "origins": origins}
+        return replace(self, **{**rewrites, **changes})
 
     def labelled(self) -> Self:
         """The same program with labels for branch targets and return addresses that are numbers."""
@@ -185,22 +182,22 @@ class TypedCode:
             symbol=self.symbol,
             target=self.target,
             code=encode_all(program.instructions, self.target, labels=offsets),
-            registers=self._count(
-                "registers", registers_needed(self.instructions, self.target), targets.MAX_REGISTERS
-            ),
-            barriers=self._count(
-                "barriers",
-                barriers_needed(self.instructions, self.barriers or targets.MAX_BARRIERS),
-                targets.MAX_BARRIERS,
-            ),
-            static_shared=self.shared,
-            stack=self.stack,
+            **vars(self._resources()),
             parameters=self.parameters,
             sections=self._sections_with_tables(offsets),
-            required_block=self.required_block,
-            max_threads=self.max_threads,
             lines=tuple(program._lines()),
             branch_targets=tuple(program._branch_targets()),
+        )
+
+    def _resources(self) -> Resources:
+        """As stated, with the counts that are not stated worked out from the instructions."""
+        stated = Resources(**{name: getattr(self, ours) for name, ours in _FIELD_OF_RESOURCE.items()})
+        registers = self._registers_needed()
+        barriers = barriers_needed(self.instructions, self.barriers or targets.MAX_BARRIERS)
+        return replace(
+            stated,
+            registers=self._count("registers", registers, targets.MAX_REGISTERS),
+            barriers=self._count("barriers", barriers, targets.MAX_BARRIERS),
         )
 
     @cached_property
@@ -231,6 +228,13 @@ class TypedCode:
             )
             raise PlanError("\n".join([heading, *lines[:_HAZARDS_SHOWN], *more]))
         return program
+
+    def _registers_needed(self) -> int:
+        """A kernel that asks for more registers as it runs may start with fewer than it names."""
+        named = registers_needed(self.instructions, self.target)
+        if self.registers and named <= registers_requested(self.instructions):
+            return min(named, self.registers)
+        return named
 
     def _count(self, what: str, needed: int, limit: int) -> int:
         stated: int | None = getattr(self, what)

@@ -189,7 +189,8 @@ bar.warp.sync $r
 barrier.cluster.<arrive|arrive.relaxed|wait><|.aligned>
 membar.<cta|gl|sys|proxy.alias>
 fence.<sc|acq_rel|acquire|release>.{SCOPE}
-fence.<mbarrier_init.release|acquire.sync_restrict::shared::cluster|release.sync_restrict::shared::cta>.cluster
+fence.<acquire.sync_restrict::shared::cluster|release.sync_restrict::shared::cta>.cluster
+fence.mbarrier_init.release.cluster
 fence.proxy.<alias|async|async.global|async.shared::cta|async.shared::cluster>
 fence.proxy.tensormap::generic.release.{SCOPE}
 fence.proxy.tensormap::generic.acquire.{SCOPE} [$l], 128
@@ -221,21 +222,22 @@ mov.u64 =l, %<clock64|globaltimer|gridid|current_graph_exec|pm0_64>
 mov.pred =p, %is_explicit_cluster
 """
 
+FRAGMENTS = "=r*4, $r*<2, $r*1|4, $r*2>, $r*4"
 SCALES = "$r, {<0|2|$h>, <0|1>}, $r, {0, <0|3|$h>}"
 MATRICES = f"""
 <ldmatrix|stmatrix>.sync.aligned.<m8n8|m16n8>.<x1|x2|x4><|.trans>.shared.<b16|b8> <=v, [$r]|[$r], $v>
 ldmatrix.sync.aligned.m8n16.<x1|x2|x4>.shared.b8x16.<b6x16_p32|b4x16_p64> =v, [$r]
 ldmatrix.sync.aligned.m16n16.<x1|x2>.trans.shared.<b8|b8x16.b6x16_p32|b8x16.b4x16_p64> =r*<2|4>, [$r]
 movmatrix.sync.aligned.m8n8.trans.b16 =r, $r
-mma.sync.aligned.m16n8<k4|k8|k16>.row.col.f32.<f16.f16|bf16.bf16|tf32.tf32>.f32 =r*4, $r*<2, $r*1|4, $r*2>, $r*4
+mma.sync.aligned.m16n8<k4|k8|k16>.row.col.f32.<f16.f16|bf16.bf16|tf32.tf32>.f32 {FRAGMENTS}
 mma.sync.aligned.m16n8<k8|k16>.row.col.f16.f16.f16.f16 =r*2, $r*<2, $r*1|4, $r*2>, $r*2
 mma.sync.aligned.m8n8k4.<row|col>.<row|col>.f32.f16.f16.f32 =r*8, $r*2, $r*2, $r*8
 mma.sync.aligned.m8n8k4.row.col{ROUND}.f64.f64.f64.f64 =l*2, $l*1, $l*1, $l*2
 mma.sync.aligned.m16n8<k4|k8|k16>.row.col.f64.f64.f64.f64 =l*4, $l*<2, $l*1|4, $l*2|8, $l*4>, $l*4
 mma.sync.aligned.m8n8<k16|k32>.row.col<|.satfinite>.s32.<u8.s8|s4.u4>.s32 =r*2, $r*1, $r*1, $r*2
-mma.sync.aligned.m16n8<k16|k32|k64>.row.col<|.satfinite>.s32.<u8.s8|s4.u4>.s32 =r*4, $r*<2, $r*1|4, $r*2>, $r*4
-mma.sync.aligned.m16n8<k128|k256>.row.col.s32.b1.b1.s32.<xor|and>.popc =r*4, $r*<2, $r*1|4, $r*2>, $r*4
-mma.sync.aligned.m16n8<k16|k32>.row.col<|.kind::f8f6f4>.f32.{NARROW}.{NARROW}.f32 =r*4, $r*<2, $r*1|4, $r*2>, $r*4
+mma.sync.aligned.m16n8<k16|k32|k64>.row.col<|.satfinite>.s32.<u8.s8|s4.u4>.s32 {FRAGMENTS}
+mma.sync.aligned.m16n8<k128|k256>.row.col.s32.b1.b1.s32.<xor|and>.popc {FRAGMENTS}
+mma.sync.aligned.m16n8<k16|k32>.row.col<|.kind::f8f6f4>.f32.{NARROW}.{NARROW}.f32 {FRAGMENTS}
 mma.sync.aligned.m16n8k32.row.col<|.kind::f8f6f4>.f16.{NARROW}.e4m3.f16 =r*2, $r*4, $r*2, $r*2
 mma.<sp|sp::ordered_metadata>.sync.aligned.m16n8<k8|k16|k32|k64>.row.col.f32.<f16.f16|tf32.tf32|e4m3.e5m2>.f32 \
 =r*4, $r*<2, $r*2|4, $r*4>, $r*4, $r, <0|1>
@@ -245,7 +247,8 @@ mma.sync.aligned.m16n8k32.row.col.kind::mxf8f6f4.block_scale.f32.{NARROW}.{NARRO
 mma.sync.aligned.m16n8<k32|k64>.row.col.kind::<mxf8f6f4|mxf4|mxf4nvf4>.block_scale.scale_vec::<1X|2X|4X>\
 .f32.e2m1.e2m1.f32.<ue8m0|ue4m3> =r*4, $r*4, $r*2, $r*4, {SCALES}
 mma.sp::ordered_metadata.sync.aligned.m16n8<k64|k128>.row.col.kind::<mxf8f6f4|mxf4|mxf4nvf4>.block_scale\
-.scale_vec::<1X|2X|4X>.f32.e2m1.e2m1.f32.<ue8m0|ue4m3> =r*4, $r*4, $r*4, $r*4, $r, 0, $r, {{0, 1}}, $r, {{0, 2}}
+.scale_vec::<1X|2X|4X>.f32.e2m1.e2m1.f32.<ue8m0|ue4m3> \
+=r*4, $r*4, $r*4, $r*4, $r, 0, $r, {{0, 1}}, $r, {{0, 2}}
 wmma.load.<a|b>.sync.aligned.<row|col>.m16n16k16<|.global|.shared>.f16 =r*8, [$l], $r
 wmma.store.d.sync.aligned.<row|col>.m16n16k16<|.global|.shared>.f32 [$l], $r*8, $r
 """

@@ -1,4 +1,4 @@
-"""Compiles every form of PTX, and counts the words that do not decode or run: `python -m tests.sass.sweep`."""
+"""Compiles PTX's forms, and counts the words that do not decode or run: `python -m tests.sass.sweep`."""
 
 import argparse
 import re
@@ -102,7 +102,7 @@ def compile_legal(lines, architecture):
 
 
 def compiled_forms(family, target):
-    """The code of each form that is PTX on the target, with operands that differ by thread and that do not."""
+    """The code of each form that the target has, with operands that differ by thread and that do not."""
     texts = instances(FAMILIES[family])
     lines = [kernel(f"k{at}_{uniform}", text, uniform) for at, text in enumerate(texts) for uniform in (0, 1)]
     forms = defaultdict(bytes)
@@ -155,7 +155,9 @@ def main():
         print(f"{target} {family}: {len(forms):,} forms, {words:,} words", flush=True)
         for (wrong, opcode), examples in sorted(failed.items()):
             print(f"  {len(examples):5} {opcode} {wrong}")
-            for example in list({each.partition("from")[2]: each for each in examples}.values())[: given.examples]:
+            for example in list({each.partition("from")[2]: each for each in examples}.values())[
+                : given.examples
+            ]:
                 print(f"          {example}")
 
 

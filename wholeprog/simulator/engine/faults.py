@@ -82,22 +82,58 @@ _MISUSES = {
         "an access to the shared memory of block {value} of the cluster, which has exited; "
         "end the kernel with a cluster barrier",
     ),
-    Misuse.MISALIGNED_SHARED: (Kind.MISALIGNED, "a bulk copy's shared address, {address:#x}, is not a multiple of {alignment}"),
-    Misuse.MISALIGNED_GLOBAL: (Kind.MISALIGNED, "a bulk copy's global address, {address:#x}, is not a multiple of {alignment}"),
-    Misuse.BARRIER_ELSEWHERE: (Kind.BAD_SYNC, "a copy to shared memory at {high:#x} has its mbarrier in another block, at {low:#x}"),
-    Misuse.UNEXPECTED_BYTES: (Kind.BYTE_COUNT, "the mbarrier's phase ended while this copy of {value:,} bytes was in flight: expect_tx left them out"),
-    Misuse.WRONG_BYTES: (Kind.BYTE_COUNT, "an mbarrier at which every thread has arrived expects {high:,} bytes, and its copies bring {low:,}"),
-    Misuse.MAP_MISALIGNED: (Kind.BAD_TENSOR_MAP, "the tensor map at {value:#x} is misaligned: not at a multiple of 64"),
+    Misuse.MISALIGNED_SHARED: (
+        Kind.MISALIGNED,
+        "a bulk copy's shared address, {address:#x}, is not a multiple of {alignment}",
+    ),
+    Misuse.MISALIGNED_GLOBAL: (
+        Kind.MISALIGNED,
+        "a bulk copy's global address, {address:#x}, is not a multiple of {alignment}",
+    ),
+    Misuse.BARRIER_ELSEWHERE: (
+        Kind.BAD_SYNC,
+        "a copy to shared memory at {high:#x} has its mbarrier in another block, at {low:#x}",
+    ),
+    Misuse.UNEXPECTED_BYTES: (
+        Kind.BYTE_COUNT,
+        "the mbarrier's phase ended with this copy of {value:,} bytes in flight: expect_tx left them out",
+    ),
+    Misuse.WRONG_BYTES: (
+        Kind.BYTE_COUNT,
+        "an mbarrier at which every thread has arrived expects {high:,} bytes, and its copies bring {low:,}",
+    ),
+    Misuse.MAP_MISALIGNED: (
+        Kind.BAD_TENSOR_MAP,
+        "the tensor map at {value:#x} is misaligned: not at a multiple of 64",
+    ),
     Misuse.MAP_TYPE: (Kind.BAD_TENSOR_MAP, "the tensor map has the element type {value}, which is none"),
     Misuse.MAP_RANK: (Kind.BAD_TENSOR_MAP, "the tensor map has a rank of {high}, and the copy of {low}"),
-    Misuse.MAP_ADDRESS: (Kind.BAD_TENSOR_MAP, "the tensor map has the address {value:#x}, which is null or not a multiple of 16"),
-    Misuse.MAP_LAYOUT: (Kind.BAD_TENSOR_MAP, "the software device does not implement interleaved tensor maps, swizzle atoms above 16 bytes, "
-        "or stores of padded elements"),
-    Misuse.MAP_ROW: (Kind.BAD_TENSOR_MAP, "the tensor map has a box whose rows have {value} bytes, which is not a multiple of 16"),
-    Misuse.MAP_SWIZZLE: (Kind.BAD_TENSOR_MAP, "the tensor map has a box whose rows have {high} bytes, more than its swizzle of {low}"),
+    Misuse.MAP_ADDRESS: (
+        Kind.BAD_TENSOR_MAP,
+        "the tensor map has the address {value:#x}, which is null or not a multiple of 16",
+    ),
+    Misuse.MAP_LAYOUT: (
+        Kind.BAD_TENSOR_MAP,
+        "the software device does not implement interleaved tensor maps, swizzle atoms above 16 bytes, "
+        "or stores of padded elements",
+    ),
+    Misuse.MAP_ROW: (
+        Kind.BAD_TENSOR_MAP,
+        "the tensor map has a box whose rows have {value} bytes, which is not a multiple of 16",
+    ),
+    Misuse.MAP_SWIZZLE: (
+        Kind.BAD_TENSOR_MAP,
+        "the tensor map has a box whose rows have {high} bytes, more than its swizzle of {low}",
+    ),
     Misuse.MAP_FILL: (Kind.BAD_TENSOR_MAP, "the tensor map fills with NaN, and its elements are not floats"),
-    Misuse.MAP_REDUCTION: (Kind.BAD_TENSOR_MAP, "the tensor map has the element type {value}, which this reduction does not take"),
-    Misuse.BOX_START: (Kind.MISALIGNED, "a tensor copy starts at element {low} of its rows, which is not a multiple of 16 bytes"),
+    Misuse.MAP_REDUCTION: (
+        Kind.BAD_TENSOR_MAP,
+        "the tensor map has the element type {value}, which this reduction does not take",
+    ),
+    Misuse.BOX_START: (
+        Kind.MISALIGNED,
+        "a tensor copy starts at element {low} of its rows, which is not a multiple of 16 bytes",
+    ),
 }
 
 

@@ -20,13 +20,13 @@ from wholeprog.qmd.codec import carveout_bytes, decode_qmd
 from wholeprog.qmd.descriptor import DependentAction, Descriptor
 from wholeprog.qmd.versions import GRID_CTA, GRID_GPC_CGA, RELEASE_COUNT, qmd_version
 from wholeprog.simulator.checks import races
+from wholeprog.simulator.engine.clusters import RANK_SHIFT
 from wholeprog.simulator.engine.faults import Faulted, Kind, faulted
 from wholeprog.simulator.engine.memory import PageTable, Region
 from wholeprog.simulator.engine.program import MAX_CODE_BYTES, DecodedKernel, extended, program_at
 from wholeprog.simulator.engine.state import PENDING_COPIES, WARPS_AT, Copy, Launch, Warp
 from wholeprog.simulator.jit.ir import WORDS
 from wholeprog.simulator.opcodes.instructions.transfers import TransferQueue
-from wholeprog.simulator.engine.clusters import RANK_SHIFT
 
 _CODE_ALIGNMENT = 128
 _BANK_ALIGNMENT = 64  # all that later QMDs can express; tinygrad runs banks at multiples of 128
@@ -197,7 +197,8 @@ class Loader:
             index for index in range(RELEASE_COUNT) if self.version[f"release{index}_enable"].decode(word)
         ]
         return Template(
-            descriptor, code, program, native, ctypes.addressof(native), native.slot_bytes * native.cluster_blocks, native.warps,
+            descriptor, code, program, native, ctypes.addressof(native),
+            native.slot_bytes * native.cluster_blocks, native.warps,
             regions, sizes.get(0, 0), needs.get(0, 0), releases, thread_ids,
         )  # fmt: skip
 

@@ -142,7 +142,6 @@ class DecodedKernel:
                 yield constant.bank, constant.offset % (1 << 32) + size, pc
 
 
-Program = DecodedKernel
 _programs: list[DecodedKernel] = []  # the most recently found is last
 _lock = threading.Lock()
 

@@ -1,8 +1,9 @@
 """Runs a launch's blocks and warps, natively. Python is entered for a time slice, never for a warp.
 
-One block, or one cluster, is resident at first, and runs to its end while its data is in the cache. Only when blocks keep
-yielding, as those that wait for other blocks do, are more made resident, up to the number that the GPU
-would hold. Turns are counted in modelled cycles, so the order is the same in both tiers and in every run.
+One block, or one cluster, is resident at first, and runs to its end while its data is in the cache. Only when
+blocks keep yielding, as those that wait for other blocks do, are more made resident, up to the number that
+the GPU would hold. Turns are counted in modelled cycles, so the order is the same in both tiers and in every
+run.
 """
 
 from __future__ import annotations
@@ -12,12 +13,9 @@ from wholeprog.encoding.targets import MAX_BARRIERS, WARP_SIZE
 from wholeprog.simulator.checks import races
 from wholeprog.simulator.engine import clusters, divergence
 from wholeprog.simulator.engine.clusters import warp_of
-from wholeprog.simulator.opcodes.access import pass_on
-from wholeprog.simulator.opcodes.instructions import cluster_barrier, transfers
 from wholeprog.simulator.engine.state import (
     UNIFORM_PREDICATES,
     WARP_TURN,
-    WARPS_AT,
     Block,
     Launch,
     Progress,
@@ -30,8 +28,10 @@ from wholeprog.simulator.engine.state import (
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import BOOL, POINTER, U32, U64, Value
 from wholeprog.simulator.jit.native.functions import call_through
-from wholeprog.simulator.jit.native.structs import advance, copy, fetch_add, fill
+from wholeprog.simulator.jit.native.structs import advance, copy, fill
+from wholeprog.simulator.opcodes.access import pass_on
 from wholeprog.simulator.opcodes.emitter import Unit, blame
+from wholeprog.simulator.opcodes.instructions import cluster_barrier, transfers
 
 FIRST_SLICE = 1 << 17  # cycles, after which a launch is worth waking other cores for
 YIELDS_A_TURN = 64  # of a block, while none of its warps exits
@@ -96,9 +96,8 @@ def run(worker: Worker) -> None:
             worker.round_finished = 0
             rounds.again()
         block = _block_in(worker, slot)
-        with ir.when(block.live == 0):
-            with ir.when(slot % worker.launch.cluster_blocks == 0):
-                start_cluster(worker, slot)
+        with ir.when(block.live == 0), ir.when(slot % worker.launch.cluster_blocks == 0):
+            start_cluster(worker, slot)
         with ir.when(block.live == 0):
             with ir.when((worker.resident == 0) & (slot % worker.launch.cluster_blocks == 0)):
                 ir.give(Stop.FINISHED)

@@ -31,9 +31,6 @@ class StepLiveness:
         return bool(self._before[before] & register_mask(*location))
 
 
-Liveness = StepLiveness
-
-
 def _goes_anywhere(instruction: Instruction) -> bool:
     """The device runs whatever code it is given, so it does not trust a return to go back to a call."""
     is_absolute = instruction.modifiers.get("mode") == "ABS"

@@ -18,7 +18,6 @@ from wholeprog.simulator.jit.ir import F16, F32, F64, POINTER, U16, U32, U64, WO
 from wholeprog.simulator.opcodes import access
 from wholeprog.simulator.opcodes.addressing import Addresses, addresses_of, is_wide
 from wholeprog.simulator.opcodes.emitter import HANDLER_PARAMETERS, Op, Unit, Unsupported, emits
-from wholeprog.simulator.opcodes.instructions.copies import finish_copies
 
 # From what is in memory, the data and the value to compare with: what to store, and the thread's result.
 Update: TypeAlias = Callable[[Value, Value, Value], tuple[Value, Value]]
@@ -108,7 +107,14 @@ def _routine(atomic: Atomic, update: Update) -> ir.Routine:
 
 
 def perform(
-    op: Op, name: str, bits: int, update: Update, space: Space, touch: Touch = Touch.ATOMIC, *, in_cluster: bool = False
+    op: Op,
+    name: str,
+    bits: int,
+    update: Update,
+    space: Space,
+    touch: Touch = Touch.ATOMIC,
+    *,
+    in_cluster: bool = False,
 ) -> Value:
     """Gives the first word of the result, for an instruction that has no register to put it in."""
     words, addresses = bits // 32, addresses_of(op, space)
@@ -125,7 +131,14 @@ def perform(
 
 
 def perform_alone(
-    worker: Worker, warp: Warp, record: Record, lane: Value, atomic: Atomic, update: Update, address: Value, data: Value
+    worker: Worker,
+    warp: Warp,
+    record: Record,
+    lane: Value,
+    atomic: Atomic,
+    update: Update,
+    address: Value,
+    data: Value,
 ) -> None:
     """One thread's atomic with no result, from inside a routine."""
     words = max(atomic.bits // 32, 1)
@@ -204,5 +217,3 @@ def arrive_before_hopper(old: Value, data: Value, comparand: Value) -> tuple[Val
     new = old + (1 << 32)
     refill = ((old & 0xFFFF_FFFF) + (1 << 30) & 0x7FFF_FFFF) << 32
     return ir.select(new >> 32 & 0x7FFF_FFFF == 0, new | refill, new), old
-
-

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from wholeprog.simulator.checks import races
 from wholeprog.simulator.engine import clusters
-from wholeprog.simulator.engine.state import WARPS_AT, Block, Stop, Warp, Watch, Worker
+from wholeprog.simulator.engine.state import Block, Stop, Watch, Worker
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import U32, Value
-from wholeprog.simulator.jit.native.structs import advance
 from wholeprog.simulator.opcodes.emitter import Op, Unit, emits
 from wholeprog.simulator.opcodes.instructions.flow import pause
 

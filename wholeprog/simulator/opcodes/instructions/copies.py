@@ -8,7 +8,6 @@ from __future__ import annotations
 from functools import cache
 
 from wholeprog.encoding.sass.isa import find_isa
-from wholeprog.simulator.opcodes.instructions.transfers import land_groups
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.simulator.checks import races
 from wholeprog.simulator.engine.state import (
@@ -28,6 +27,7 @@ from wholeprog.simulator.opcodes import access
 from wholeprog.simulator.opcodes.addressing import Addresses, addresses_of
 from wholeprog.simulator.opcodes.emitter import HANDLER_PARAMETERS, Move, Op, Unit, emits
 from wholeprog.simulator.opcodes.instructions.memory import size_of
+from wholeprog.simulator.opcodes.instructions.transfers import land_groups
 
 _SIZES = (4, 8, 16)
 

@@ -78,7 +78,9 @@ def _move_some_words(op: Op, move: Move, roles: list[str], condition: Value) -> 
     places = [
         (role, part, word)
         for half, role in enumerate(roles)
-        for part, word in enumerate(each for each in range(4 * half, 4 * half + 4) if op.literal("mask") >> each & 1)
+        for part, word in enumerate(
+            each for each in range(4 * half, 4 * half + 4) if op.literal("mask") >> each & 1
+        )
     ]
     for role, part, word in () if loads else places:
         words[word] = op.raw(role, part=part)
@@ -94,7 +96,15 @@ def _word_mover(move: Move, chosen: int) -> ir.Routine:
 
     @ir.routine(U32, *HANDLER_PARAMETERS, *access.ADDRESS_PARAMETERS, U32, POINTER, name=name)
     def write(
-        warp: Warp, worker: Worker, record: Record, mask: Value, low: Value, high: Value, addend: Value, acting: Value, data: Value
+        warp: Warp,
+        worker: Worker,
+        record: Record,
+        mask: Value,
+        low: Value,
+        high: Value,
+        addend: Value,
+        acting: Value,
+        data: Value,
     ) -> int:
         mask, starts = mask & acting, Addresses(low, high, addend).of_all()
         with ir.when((wrong := mask & ir.mask_of(starts % move.size != 0)) != 0, rare=True):
@@ -166,8 +176,8 @@ def _gather_constants(size: int, signed: bool) -> ir.Routine:
     return write
 
 
-# For each layout of a matrix, whose rows have 16 bytes: its rows, the size of an element, and where in it lies
-# element `place` of a lane's registers, as a row and a column.
+# For each layout of a matrix, whose rows have 16 bytes: its rows, the type of an element, and the row and
+# column of element `place` of a lane's registers.
 _LAYOUTS: dict[str, tuple[int, ir.Type, Callable[[int, int], tuple[int, int]]]] = {
     "M88": (8, U16, lambda lane, place: (lane // 4, lane % 4 * 2 + place)),
     "MT88": (8, U16, lambda lane, place: (lane % 4 * 2 + place, lane // 4)),
@@ -210,7 +220,12 @@ def _matrix_mover(touch: Touch, count: int, layout: str, packed_bits: int) -> ir
             ir.Elements(to, matrix)[index] = ir.shuffle(ir.Elements(source, matrix)[index], order)
 
     @ir.routine(
-        U32, *HANDLER_PARAMETERS, WORDS, U64, POINTER, name=f"matrices.{touch.name}.{count}.{layout}.{packed_bits}"
+        U32,
+        *HANDLER_PARAMETERS,
+        WORDS,
+        U64,
+        POINTER,
+        name=f"matrices.{touch.name}.{count}.{layout}.{packed_bits}",
     )
     def write(
         warp: Warp, worker: Worker, record: Record, mask: Value, low: Value, addend: Value, data: Value

@@ -84,7 +84,7 @@ def _scale(words: Value, byte: Value, name: str) -> Value:
 
 @cache
 def _multiplier(kind: _ScaledProduct) -> ir.Routine:
-    """Takes the registers of A, B, C, both scales and the metadata in one array, and leaves D at its start."""
+    """Takes A, B, C, both scales and the metadata in one array of registers, and leaves D at its start."""
     plain = kind.plain
     name = ".".join(map(str, ("scaled", *astuple(plain), kind.blocks, kind.scale)))
 
@@ -126,6 +126,8 @@ def _multiplier(kind: _ScaledProduct) -> ir.Routine:
                 totals[place] += each.to(F64) * scale
         for place, total in enumerate(totals):
             too_large = abs(total) >= 2.0 ** (SINGLE.bias + 1)
-            registers[place] = ir.select(too_large, rounded(total, SINGLE), rounded(total + 0.0, SINGLE, "RZ"))
+            registers[place] = ir.select(
+                too_large, rounded(total, SINGLE), rounded(total + 0.0, SINGLE, "RZ")
+            )
 
     return multiply

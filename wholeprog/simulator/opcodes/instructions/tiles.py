@@ -213,7 +213,15 @@ def _read_map(worker: Worker, transfer: Transfer, address: Value, kind: _TileCop
     require(address % TENSOR_MAP_ALIGNMENT != 0, Misuse.MAP_MISALIGNED, address)
     for piece in ir.counting(_USED_MAP_BYTES // PIECE):
         offset = (piece * PIECE).to(U64)
-        move(worker, transfer, Space.GLOBAL, Touch.LOAD, PIECE, address + offset, transfer.words.pointer + offset)
+        move(
+            worker,
+            transfer,
+            Space.GLOBAL,
+            Touch.LOAD,
+            PIECE,
+            address + offset,
+            transfer.words.pointer + offset,
+        )
     box = _Box(transfer, kind.rank, kind.gathers)
     for problem in box.problems():
         require(*problem)
