@@ -117,7 +117,7 @@ class _Box:
 
     def pieces(self) -> Iterator[_Piece]:
         """A loop at run time."""
-        transfer, elements = self.transfer, 8 * PIECE // self.shared_bits
+        transfer, elements = self.transfer, ir.constant(U32, 8 * PIECE) // self.shared_bits
         for row in ir.counting(self.rows.to(U32)):
             start, inside, rest = self.address, ir.TRUE, row
             for axis, (step, height) in enumerate(zip(self.steps, self.heights, strict=True), 1):

@@ -223,9 +223,7 @@ def operations(modifiers: Mapping[str, str]) -> int:
     return 2 * m * COLUMNS * k // WARP_SIZE
 
 
-@computes(
-    "HMMA QMMA DMMA", Unit.TENSOR, "shape dtype atype btype round sparse", swizzles="ab", flops=operations
-)
+@computes("HMMA DMMA", Unit.TENSOR, "shape dtype atype btype round sparse", swizzles="ab", flops=operations)
 @computes("IMMA BMMA", Unit.TENSOR, "shape dtype atype btype sat op popc sparse", swizzles="ab")
 def multiply_matrices(op: Op) -> None:
     modifiers = op.modifiers
