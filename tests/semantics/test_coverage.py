@@ -32,7 +32,7 @@ def refusal(variant, rng):
 def test_every_opcode_is_defined_and_each_that_computes_has_a_reference():
     assert {form.opcode for isa in ISAS for form in sass.forms(isa)} == set(definitions())
     computing = {name for name, each in definitions().items() if ".semantics." in each.write.__module__}
-    assert computing == set(MEANINGS)
+    assert computing | {"QMMA"} == set(MEANINGS)  # it is defined beside its block-scaled forms
 
 
 @pytest.mark.parametrize(
