@@ -239,7 +239,8 @@ mma.sync.aligned.m16n8<k16|k32|k64>.row.col<|.satfinite>.s32.<u8.s8|s4.u4>.s32 {
 mma.sync.aligned.m16n8<k128|k256>.row.col.s32.b1.b1.s32.<xor|and>.popc {FRAGMENTS}
 mma.sync.aligned.m16n8<k16|k32>.row.col<|.kind::f8f6f4>.f32.{NARROW}.{NARROW}.f32 {FRAGMENTS}
 mma.sync.aligned.m16n8k32.row.col<|.kind::f8f6f4>.f16.{NARROW}.e4m3.f16 =r*2, $r*4, $r*2, $r*2
-mma.<sp|sp::ordered_metadata>.sync.aligned.m16n8<k8|k16|k32|k64>.row.col.f32.<f16.f16|tf32.tf32|e4m3.e5m2>.f32 \
+mma.<sp|sp::ordered_metadata>.sync.aligned.m16n8<k8|k16|k32|k64>.row.col\
+.f32.<f16.f16|tf32.tf32|e4m3.e5m2>.f32 \
 =r*4, $r*<2, $r*2|4, $r*4>, $r*4, $r, <0|1>
 mma.sp.sync.aligned.m16n8<k32|k64|k128>.row.col.s32.<u8.s8|s4.u4>.s32 =r*4, $r*<2, $r*2|4, $r*4>, $r*4, $r, 0
 mma.sync.aligned.m16n8k32.row.col.kind::mxf8f6f4.block_scale.f32.{NARROW}.{NARROW}.f32.ue8m0 \
