@@ -228,10 +228,10 @@ def test_a_cubin_for_another_target_names_the_way_out():
         load(KERNELS / "basics.sm_121.cubin")["saxpy"].image("sm_86")
 
 
-def test_printf_is_refused_for_its_kernel_alone():
-    module = compile('__global__ void loud() { printf("!"); } __global__ void quiet() {}')
+def test_malloc_is_refused_for_its_kernel_alone():
+    module = compile("__global__ void loud(void** p) { *p = malloc(8); } __global__ void quiet() {}")
     assert module["quiet"].image("sm_86").code
-    with pytest.raises(PlanError, match=r"'loud'.*vprintf"):
+    with pytest.raises(PlanError, match=r"'loud'.*malloc"):
         module["loud"].image("sm_86")
 
 
