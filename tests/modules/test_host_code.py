@@ -99,6 +99,10 @@ constexpr int N = 1;
 namespace app { constexpr int N = BUFSIZ; __global__ void shadowed(int* out) { *out = N; } }
 template <class T, int M> __global__ void fill(T* out) { *out = M; }
 extern "C" __global__ void typed(const float* x, Mode mode) {}
+__constant__ short table[2];
+#if 0
+__device__ float never;
+#endif
 int main() { fill<int, SIZE><<<1, 1>>>(0); }
 """
 
@@ -114,7 +118,22 @@ def test_nvcc_sees_the_hosts_templates_and_constants(tmp_path):
     assert module["typed"].parameters[0].const
     image = module["shadowed"].image("sm_86")
     assert {(line.file, line.line) for line in image.lines} == {(str(path), 5)}
-    assert not image.sections, "the variables that name templates are gone"
+    variables = {each.name: each.dtype for section in image.sections for each in section.symbols}
+    assert variables == {"table": "int16"}, "the variables that asked for names and types are gone"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("more", "options"),
+    [("", ["-G"]), ("void typed(int) {}", []), ("namespace n { __device__ double d; }", [])],
+    ids=["debug", "overloaded", "in-a-namespace"],
+)
+def test_types_that_take_nvcc_a_second_look(more, options):
+    module = wp.compile(TEMPLATES + more, options=["-DSIZE=1", *options], name_expressions=["fill<int, 3>"])
+    assert first_word(module["fill<int, 3>"]) == 3
+    sections = module["typed"].image("sm_86").sections
+    types = {each.name: each.dtype for section in sections for each in section.symbols}
+    assert types["table"] == "int16" and types.get("n::d", "float64") == "float64"
 
 
 WITH_CUBLAS = """

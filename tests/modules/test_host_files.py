@@ -62,7 +62,7 @@ def test_each_file_of_a_program_keeps_its_kernels_and_data(tmp_path, link):
     module, out = wp.load(tmp_path / "out"), wp.Buffer("out", np.int32, 5)
     names = ["name1", "name2", "own#1", "own#2", "shared<5>"]
     launches = [module[name].launch(out[at:], grid=1, block=1) for at, name in enumerate(names)]
-    assert wp.run(wp.Plan(wp.sequence(*launches)).realize("sm_86"))["out"].tolist() == [1, 2, 1, 2, 5]
+    assert wp.run(wp.Plan(wp.sequence(launches)).realize("sm_86"))["out"].tolist() == [1, 2, 1, 2, 5]
     with pytest.raises(wp.PlanError, match="'own#1', 'own#2'"):
         module["own"]
     with pytest.raises(wp.PlanError, match="2 cubins"):

@@ -22,12 +22,13 @@ from wholeprog.compiler.sources import Sources, gather
 from wholeprog.compiler.standard_headers import implicit_header
 from wholeprog.encoding.targets import Target
 from wholeprog.errors import CompileError, PlanWarning
-from wholeprog.regions.cubin.mangling import element_dtype, plain_name, with_types
+from wholeprog.regions.cubin.mangling import element_dtype, plain_name, signature_of, with_types
 from wholeprog.regions.kernel import KernelImage, Section
 
 _UNDECLARED = re.compile(r'(?:identifier|"std" has no member) "(\w+)"')
 _SUGGESTED = ("-default-device", "--device-int128")  # options that NVRTC's own log asks for
 _FAILED_ASSERTION = "static assertion failed"
+_QUESTIONS = "questions about types"  # what the compiler calls the text that is added to a source
 _LISTED_CUTS = 6
 
 
@@ -73,7 +74,7 @@ class CudaBuilder(Builder):
             self._attempts[target.name] = self._compile(target)
         attempt = self._attempts[target.name]
         cubin = checked_output(attempt.compiled, target)
-        self.aliases.update(attempt.compiled.symbols)
+        self.aliases.update((each, attempt.compiled.symbols[each]) for each in self._expressions)
         self._report_cuts(attempt)
         return cubin
 
@@ -132,12 +133,19 @@ class CudaBuilder(Builder):
     def _with_nvcc(self, target: Target, may_cut: bool) -> _Attempt:
         options = [self._options.architecture(target), *self._options.passed]
         stand_ins = host_libraries.stand_ins(self._library_headers)
+        (appended, questions), answers = signatures.likely_questions(self._sources.texts), dict[str, str]()
 
         def parse(sources: Sources, expressions: list[str]) -> Compiled:
+            if answers.keys() >= set(expressions):
+                return Compiled(True, "", symbols=answers)
             return nvcc.compile_to_ptx(sources, [*options, "-w", "-Ofc=max"], expressions, stand_ins)
 
         def build(sources: Sources) -> Compiled:
-            ptx = nvcc.compile_to_ptx(sources, options, self._expressions, stand_ins)
+            asking = replace(sources, text=f'{sources.text}\n#line 1 "{_QUESTIONS}"\n{appended}')
+            ptx = nvcc.compile_to_ptx(asking, options, [*self._expressions, *questions], stand_ins)
+            if not ptx.succeeded and _QUESTIONS in ptx.log:
+                ptx = nvcc.compile_to_ptx(sources, options, self._expressions, stand_ins)
+            answers.update(ptx.symbols)
             compiled = nvcc.assemble(ptx, options) if ptx.succeeded else ptx
             specific = _specific_architecture(compiled, target)
             if compiled.succeeded or specific in ([], options[:1]):
@@ -244,9 +252,12 @@ def _lacks_types(kernel: KernelImage) -> bool:
     """Whether the symbol may hide a number or a pointer: extern "C", an enum, `T::type`."""
     if kernel.symbol == kernel.name:
         return bool(kernel.parameters)
-    return any(
-        p.dtype is None and p.vector is None and not p.pointer and p.size <= 8 for p in kernel.parameters
-    )
+    types = signature_of(kernel.symbol).types or ()
+    if len(types) != len(kernel.parameters):
+        return True
+    # What ends in template arguments is a class.
+    unknown = (p for p, text in zip(kernel.parameters, types, strict=True) if not text.endswith(">"))
+    return any(p.dtype is None and p.vector is None and not p.pointer and p.size <= 8 for p in unknown)
 
 
 def _nvrtc_remedies(failed: Compiled) -> list[str]:

@@ -30,6 +30,7 @@ _AS_NVRTC = ("--expt-relaxed-constexpr", "--extended-lambda", "-allow-unsupporte
 _ALL_ERRORS = "-fmax-errors=10000"
 # A variable that holds an address makes nvcc instantiate a template, and spell its symbol in the PTX.
 _NAMING = "\n__device__ const void* __wholeprog_name_{} = (const void*)({});"
+_OUR_VARIABLE = re.compile(r"(?m)^((?:\.\w+ )*\.global .*?__wholeprog\w+).*;$")
 _NAMED = re.compile(r"(?m)^.*\b__wholeprog_name_(\d+) = (?:generic\()?([\w$]+).*;$")
 
 
@@ -142,7 +143,10 @@ def compile_to_ptx(
     compiled = build(sources, ["-ptx", *_AS_NVRTC, _ALL_ERRORS, *options], stand_ins)
     ptx = compiled.output.decode(errors="surrogateescape")
     symbols = {expressions[int(number)]: symbol for number, symbol in _NAMED.findall(ptx)}
-    return replace(compiled, output=_NAMED.sub("", ptx).encode(errors="surrogateescape"), symbols=symbols)
+    # Debugging information mentions every variable, so with -G these stay, but hold no address.
+    is_debug = not {"-G", "--device-debug"}.isdisjoint(options)
+    ptx = _OUR_VARIABLE.sub(r"\1;" if is_debug else "", ptx)
+    return replace(compiled, output=ptx.encode(errors="surrogateescape"), symbols=symbols)
 
 
 def assemble(ptx: Compiled, options: Sequence[str]) -> Compiled:

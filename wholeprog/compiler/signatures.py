@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
 
+from wholeprog.compiler.declarations import code_tokens, declarations, declared_names, words_of
 from wholeprog.compiler.results import Compiled
 from wholeprog.compiler.sources import without_comments
 from wholeprog.regions.cubin.mangling import signature_of, split_call, split_list
@@ -29,7 +30,7 @@ template <class... _Ts> struct __listed { typedef void (*__list)(typename __plai
 template <class _Tp> struct __types;
 template <class _Tp> struct __types<_Tp*> : __listed<_Tp> {};
 template <class... _Ts> struct __types<void (*)(_Ts...)> : __listed<_Ts...> {};
-template <class _Tp> __global__ void __probe() {}
+template <class _Tp> __device__ char __probe;
 }
 """
 _ANY_NAMESPACE = "__wholeprog_any"
@@ -79,7 +80,32 @@ def _expressions_for(symbol: str) -> list[str]:
         pointer_types.append(f"void (*)({', '.join(signature.types)})")
     elif symbol.isidentifier():  # extern "C" hides the namespace
         pointer_types.append(f"decltype(&{_ANY_NAMESPACE}::{symbol})")
-    return [f"__wholeprog::__probe<__wholeprog::__types<{each}>::__list>" for each in pointer_types]
+    return [f"&__wholeprog::__probe<__wholeprog::__types<{each}>::__list>" for each in pointer_types]
+
+
+def likely_questions(texts: list[str]) -> tuple[str, list[str]]:
+    """The text and the name expressions that `ask_for_types` will probably check with.
+
+    Asked in the compilation itself, they spare nvcc a second reading of all its headers. They are about the
+    device variables and plain kernels of the global namespace.
+    """
+    names: Counter[str] = Counter()
+    for text in texts:
+        for declaration in declarations(code_tokens(text)):
+            words = set(declaration.heading.split() or words_of(declaration.tokens))
+            if declaration.namespace or "template" in words:
+                continue
+            if declaration.is_function and "__global__" in words:
+                names.update(name for name in declared_names(declaration.tokens) if not name.startswith("__"))
+            elif not words.isdisjoint({"__device__", "__constant__"}) and words.isdisjoint({"(", "operator"}):
+                names.update(declared_names(declaration.tokens))
+    # `::name` falls back on these where the declaration that was read lies in a false #if.
+    unique = [name for name, uses in names.items() if uses == 1]
+    fallbacks = "".join(f"extern __unknown {name};\n" for name in unique)
+    namespace = f"namespace __wholeprog_absent {{\nstruct __unknown;\n{fallbacks}}}\n"
+    return f"{_PROBE}{namespace}using namespace __wholeprog_absent;\n", [
+        _expressions_for(n)[0] for n in unique
+    ]
 
 
 def _all_namespaces(texts: list[str]) -> str:

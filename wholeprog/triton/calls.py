@@ -13,12 +13,14 @@ from wholeprog.dsl.buffers import View, scratch
 from wholeprog.dsl.expressions import Expression, TableEntry, table
 from wholeprog.dsl.module import Kernel
 from wholeprog.dsl.schedule import Schedule, declare
-from wholeprog.dtypes import NUMBER_TYPES, DType, is_float
+from wholeprog.dsl.tensor_maps import tensor_map
+from wholeprog.dtypes import BY_NAME, NUMBER_TYPES, DType, is_float
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.errors import PlanError
 from wholeprog.plan.values import converted
 
 _ROWS = {row.triton: row for row in NUMBER_TYPES if row.triton}
+_SWIZZLE_BYTES = (0, 32, 64, 128)  # by the value of CUtensorMapSwizzle
 _SPELLINGS = {"i1": "u1", "f32": "fp32"}
 
 ViewOf = Callable[[Any], View | None]
@@ -119,4 +121,17 @@ def _descriptor(descriptor: Any, base: View | None, layout: dict[str, Any] | Non
     if layout is None:
         flags = map(np.bool_, (descriptor.padding == "nan", descriptor.round_f32_to_tf32))
         return [base, *map(np.int64, shape + strides), *flags, *extents]
-    raise PlanError("TMA")
+    if base is None or layout["fp4_padded"] or layout.get("is_im2col"):
+        raise PlanError("a descriptor of no memory, of padded 4-bit floats or for im2col has no tensor map")
+    dtype = BY_NAME[str(descriptor.base.dtype).removeprefix("torch.")].dtype
+    whole = base.reshape(-1).view(np.uint8)[: base.nbytes - base.nbytes % dtype.itemsize]
+    described = tensor_map(
+        whole.view(dtype),
+        layout["block_size"],
+        _SWIZZLE_BYTES[layout["swizzle"]],
+        shape=shape,
+        strides=strides,
+        fill=descriptor.padding,
+        round_to_tf32=descriptor.round_f32_to_tf32,
+    )
+    return [described, *extents]

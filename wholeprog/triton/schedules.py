@@ -12,11 +12,14 @@ from typing import Any
 import numpy as np
 
 from wholeprog.compiler.builders import MAIN_TARGETS
+from wholeprog.dsl.arguments import POINTER_BYTES
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.expressions import Expression, TableEntry, as_sum
 from wholeprog.dsl.schedule import ForTarget, Schedule, sequence
+from wholeprog.dsl.tensor_maps import TensorMapArgument
 from wholeprog.dtypes import DType, is_float, number_type
 from wholeprog.encoding.targets import Target
+from wholeprog.encoding.tensor_map import TensorMap
 from wholeprog.errors import CompileError, PlanError
 from wholeprog.kernels import fill
 from wholeprog.triton.calls import Call
@@ -120,12 +123,28 @@ def _stand_in(value: Any, driver: _Recording) -> Any:
         return _Tensor(value, driver.steps)
     if isinstance(value, Expression):
         return _varying_number(value)
+    if isinstance(value, TensorMapArgument):
+        return _descriptor(value, _Tensor(value.view, driver.steps))
     if isinstance(value, tuple):
         parts = [_stand_in(part, driver) for part in value]
         return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
     if isinstance(value, np.ndarray) or hasattr(value, "data_ptr"):
         raise PlanError("a tensor or array is host memory: declare wp.Buffer(name, dtype, shape, init=array)")
     return value.item() if isinstance(value, np.generic) else value
+
+
+def _descriptor(given: TensorMapArgument, base: _Tensor) -> Any:
+    """Triton chooses the swizzle, and the boxes in which it really copies."""
+    described = TensorMap.decode(bytes(POINTER_BYTES) + given.fields["description"])
+    strides = [stride // given.view.dtype.itemsize for stride in reversed(described.strides)]
+    return import_module("triton.tools.tensor_descriptor").TensorDescriptor(
+        base,
+        list(reversed(described.sizes)),
+        [*strides, 1],
+        list(given.box),
+        "nan" if described.nan_fill else "zero",
+        described.tf32,
+    )
 
 
 class _Tensor:
