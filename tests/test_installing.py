@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tomllib
 import venv
 import zipfile
 from pathlib import Path
@@ -49,6 +50,50 @@ def test_the_demo_runs_from_an_installed_copy(route, tmp_path):
             target,
         )
         assert "a match" in call(*command, cwd="/")
+
+
+FLOOR_CHECKS = """
+import ml_dtypes, numpy as np, wholeprog as wp
+module = wp.compile("template <int N> __global__ void k(int* x) { *x = N; }\\nint main() { k<7><<<1, 1>>>(0); }")
+launch = module["k"].launch(wp.Buffer("x", "int32", 1), grid=1, block=1)
+narrow = [wp.Buffer(name, name, 2, init=1) for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")]
+wp.Plan(launch + wp.declare(*narrow)).realize("sm_121").save("p.wplan")
+assert wp.run(wp.Image.load("p.wplan"), check=True)["x"] == 7
+"""
+
+
+@pytest.mark.long
+def test_the_oldest_allowed_dependencies_work(tmp_path):
+    """uv takes the lowest version of each that pyproject.toml allows, and the newest of what those need."""
+    uv = pytest.importorskip("uv").find_uv_bin()
+    call("git", "clone", ROOT, "clone", cwd=tmp_path)
+    venv.create(tmp_path / "venv", symlinks=True)
+    wanted = tomllib.loads((tmp_path / "clone/pyproject.toml").read_text())["project"]["dependencies"]
+    assert all(">=" in each for each in wanted), "each has a floor"
+    install = [
+        "pip",
+        "install",
+        "--python",
+        "venv/bin/python",
+        "--resolution=lowest-direct",
+        "--only-binary=:all:",
+    ]
+    call(uv, *install, *wanted, cwd=tmp_path)
+    call(uv, *install[:4], "--no-deps", "./clone", cwd=tmp_path)
+
+    def run(*words):
+        return call("env", f"WHOLEPROG_CACHE={tmp_path}/cache", "venv/bin/python", *words, cwd=tmp_path)
+
+    every_help = "from wholeprog.cli import COMMANDS, main\nfor name in ['--help', *COMMANDS]:\n"
+    every_help += "    try: main([name, '--help'])\n    except SystemExit as end: assert not end.code"
+    assert run("-c", every_help).count("Usage:") > 10
+    assert "a match" in run("-m", "wholeprog", "demo")
+    run("-c", FLOOR_CHECKS)
+    for arguments in ("p.wplan -o o.safetensors -o o.npz", "p.wplan o.safetensors", "p.wplan o.npz"):
+        assert "Ran 1 launches" in run("-m", "wholeprog", "run", *arguments.split())
+    run("-m", "wholeprog", "inspect", "p.wplan")
+    (tmp_path / "k.cu").write_text("// é\n__global__ void k() {}", encoding="utf-16-le")
+    assert run("-c", "import wholeprog; print(*wholeprog.load('k.cu'))") == "k\n"
 
 
 def test_the_layering_check_sees_a_wrong_import():
