@@ -54,7 +54,8 @@ def test_the_demo_runs_from_an_installed_copy(route, tmp_path):
 
 FLOOR_CHECKS = """
 import ml_dtypes, numpy as np, wholeprog as wp
-module = wp.compile("template <int N> __global__ void k(int* x) { *x = N; }\\nint main() { k<7><<<1, 1>>>(0); }")
+source = "template <int N> __global__ void k(int* x) { *x = N; } int main() { k<7><<<1, 1>>>(0); }"
+module = wp.compile(source)
 launch = module["k"].launch(wp.Buffer("x", "int32", 1), grid=1, block=1)
 narrow = [wp.Buffer(name, name, 2, init=1) for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")]
 wp.Plan(launch + wp.declare(*narrow)).realize("sm_121").save("p.wplan")

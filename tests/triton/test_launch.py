@@ -35,6 +35,14 @@ def test_a_repeat_over_rows_with_run_time_numbers(programs, columns):
     np.testing.assert_array_equal(results(schedule, {"n": 16})["y"], expected)
 
 
+def test_a_grid_and_a_factor_that_are_set_at_run_time(programs):
+    x, y = wp.Buffer("x", "float32", 1000, init=1), wp.Buffer("y", "float32", 1000)
+    n, a = wp.Scalar("n", "int32", least=1, most=1000), wp.Scalar("a", "float32")
+    schedule = launch(programs.axpy, programs.blocks, wp.reads(x), y, a, n, 1, BLOCK=128)
+    for count in (1, 129, 1000):
+        assert results(schedule, {"n": count, "a": 0.5})["y"].sum() == count / 2
+
+
 def test_shared_memory_and_a_saved_image(programs, tmp_path):
     a, b = (np.random.default_rng(0).integers(-4, 4, shape) for shape in ((32, 128), (128, 32)))
     buffers = [wp.Buffer("a", "float16", a.shape, a), wp.Buffer("b", "float16", b.shape, b)]

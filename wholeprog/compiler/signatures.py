@@ -89,18 +89,17 @@ def likely_questions(texts: list[str]) -> tuple[str, list[str]]:
     Asked in the compilation itself, they spare nvcc a second reading of all its headers. They are about the
     device variables and plain kernels of the global namespace.
     """
-    names: Counter[str] = Counter()
-    for text in texts:
-        for declaration in declarations(code_tokens(text)):
-            words = set(declaration.heading.split() or words_of(declaration.tokens))
-            if declaration.namespace or "template" in words:
-                continue
-            if declaration.is_function and "__global__" in words:
-                names.update(name for name in declared_names(declaration.tokens) if not name.startswith("__"))
-            elif not words.isdisjoint({"__device__", "__constant__"}) and words.isdisjoint({"(", "operator"}):
-                names.update(declared_names(declaration.tokens))
+    wanted: list[str] = []
+    uses: Counter[str] = Counter()  # A name that is declared twice may be overloaded, and so has no one type.
+    for declaration in (each for text in texts for each in declarations(code_tokens(text))):
+        words = set(declaration.heading.split() or words_of(declaration.tokens))
+        names = [name for name in declared_names(declaration.tokens) if not name.startswith("__")]
+        is_variable = {"__device__", "__constant__"} & words and words.isdisjoint({"(", "operator"})
+        if not declaration.namespace:
+            uses.update(names)
+            wanted += names if (is_variable or "__global__" in words) and "template" not in words else []
+    unique = [name for name in wanted if uses[name] == 1]
     # `::name` falls back on these where the declaration that was read lies in a false #if.
-    unique = [name for name, uses in names.items() if uses == 1]
     fallbacks = "".join(f"extern __unknown {name};\n" for name in unique)
     namespace = f"namespace __wholeprog_absent {{\nstruct __unknown;\n{fallbacks}}}\n"
     return f"{_PROBE}{namespace}using namespace __wholeprog_absent;\n", [

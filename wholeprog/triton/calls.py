@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 
 from wholeprog.dsl.buffers import View, scratch
-from wholeprog.dsl.expressions import Expression, TableEntry, table
 from wholeprog.dsl.module import Kernel
 from wholeprog.dsl.schedule import Schedule, declare
 from wholeprog.dsl.tensor_maps import tensor_map
 from wholeprog.dtypes import BY_NAME, NUMBER_TYPES, DType, is_float
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.errors import PlanError
+from wholeprog.plan.expressions import Expression, TableEntry, table
 from wholeprog.plan.values import converted
 
 _ROWS = {row.triton: row for row in NUMBER_TYPES if row.triton}
 _SWIZZLE_BYTES = (0, 32, 64, 128)  # by the value of CUtensorMapSwizzle
 _SPELLINGS = {"i1": "u1", "f32": "fp32"}
 
-ViewOf = Callable[[Any], View | None]
-"""Gives the memory that starts at a tensor's first element, or None for a tensor that has none."""
+ViewOf = Callable[[Any], Any]
+"""Gives the view that starts at a tensor's first element, or None for a tensor that has none."""
 
 
 @dataclass(frozen=True)

@@ -13,15 +13,15 @@ import numpy as np
 
 from wholeprog.compiler.builders import MAIN_TARGETS
 from wholeprog.dsl.arguments import POINTER_BYTES
-from wholeprog.dsl.buffers import View
-from wholeprog.dsl.expressions import Expression, TableEntry, as_sum
+from wholeprog.dsl.buffers import Promise, View
 from wholeprog.dsl.schedule import ForTarget, Schedule, sequence
 from wholeprog.dsl.tensor_maps import TensorMapArgument
+from wholeprog.dsl.transfers import fill
 from wholeprog.dtypes import DType, is_float, number_type
 from wholeprog.encoding.targets import Target
 from wholeprog.encoding.tensor_map import TensorMap
 from wholeprog.errors import CompileError, PlanError
-from wholeprog.kernels import fill
+from wholeprog.plan.expressions import Expression, TableEntry, as_sum
 from wholeprog.triton.calls import Call
 from wholeprog.triton.driver import Driver, imported_triton
 
@@ -72,7 +72,7 @@ def launch(kernel: Any, grid: Any, /, *args: Any, **options: Any) -> Schedule:
             first = build(MAIN_TARGETS[1])
         except PlanError:
             raise error from error.__cause__
-    return ForTarget(build, first.launch_count)
+    return ForTarget(build, first)
 
 
 def _wrappers(kernel: Any) -> Iterator[Any]:
@@ -106,7 +106,7 @@ class _Recording(Driver):
         self._has_choice = False
 
     def take(self, call: Call) -> None:
-        self.steps.append(call.schedule(operator.attrgetter("view")))
+        self.steps.append(call.schedule(operator.attrgetter("given")))
 
     def milliseconds(self, launching: Callable[[], object]) -> float:
         """The first configuration that compiles and fits wins, and the others are not compiled."""
@@ -119,7 +119,7 @@ class _Recording(Driver):
 
 def _stand_in(value: Any, driver: _Recording) -> Any:
     """Something that Triton specialises on as it should for `value`."""
-    if isinstance(value, View):
+    if isinstance(value, View | Promise):
         return _Tensor(value, driver.steps)
     if isinstance(value, Expression):
         return _varying_number(value)
@@ -150,11 +150,12 @@ def _descriptor(given: TensorMapArgument, base: _Tensor) -> Any:
 class _Tensor:
     """A view, as Triton and a kernel's heuristics and hooks see a tensor. It has a shape but no values."""
 
-    def __init__(self, view: View, steps: list[Schedule]) -> None:
+    def __init__(self, given: View | Promise, steps: list[Schedule]) -> None:
+        view = given.view if isinstance(given, Promise) else given
         row, torch = number_type(view.dtype), import_module("torch")
         if row is None or not row.triton:
             raise PlanError(f"Triton has no type for {view!r}")
-        self.view = view
+        self.given, self.view = given, view
         self._steps = steps
         self._shaped = torch.empty(view.shape, dtype=getattr(torch, row.name), device="meta")
 
