@@ -21,6 +21,7 @@ __all__ = ["main"]
 COMMANDS = (
     "demo",
     "build",
+    "export",
     "run",
     "exec",
     "inspect",
