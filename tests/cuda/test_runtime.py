@@ -56,6 +56,24 @@ def test_a_call_that_is_not_implemented_fails_by_name(run, line):
     assert "cuMemAlloc is not implemented" in done.err
 
 
+def test_printf_joins_the_programs_output_and_a_failed_assert_is_an_error(run, line):
+    done = run("runtime.cu", "speaking")
+    assert done.out == "before\nmeanwhile\nkernel says 4\nkernel says 5\nplayed speaking\n"
+    assert done.status == 1
+    assert (
+        f"{line('assert')}: void say(int): block: [0,0,0], thread: [0,0,0] Assertion `value < 5`" in done.err
+    )
+
+
+def test_more_launches_than_the_queue_holds(run):
+    assert run("runtime.cu", "many_launches", 2500) == (0, "played many_launches\n", "")
+
+
+def test_work_that_is_never_waited_for_is_still_judged_and_cannot_stop_the_exit(run):
+    assert "out-of-bounds" in run("runtime.cu", "hasty").err
+    assert run("runtime.cu", "hasty", "in bounds") == (0, "", "")
+
+
 def test_a_forked_child_can_launch(run):
     assert run("runtime.cu", "forked") == (0, "played forked\n", "")
 

@@ -9,13 +9,13 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 
 from wholeprog.cuda.abi import CudaError, Status
-from wholeprog.cuda.engine import USE_AFTER_FREE, Engine
+from wholeprog.cuda.engine import ASSERT, USE_AFTER_FREE, Engine
 from wholeprog.cuda.host import HostProcess, ProgramGone, run_on
 from wholeprog.cuda.operations import Copy, HostCall
 from wholeprog.cuda.ordering import Issued
+from wholeprog.cuda.recording.recorder import Recorder
 from wholeprog.cuda.reports import Reporter, describe_work
 from wholeprog.errors import DeviceFault, Error
 from wholeprog.runtime.device import Device
@@ -24,6 +24,7 @@ from wholeprog.runtime.device import Device
 _MOST_OPERATIONS = 1024
 _MOST_STAGED_BYTES = 1 << 26
 _QUIET_SECONDS = 0.2  # a program that has issued nothing for this long may be waiting in its own way
+_EXIT_SECONDS = 2.0
 _TURN_SECONDS = 0.01  # how long running work keeps other threads' calls waiting
 
 # By a fault's kind. Any other is cudaErrorLaunchFailure.
@@ -36,7 +37,7 @@ _FAULT_STATUSES = {
     "misaligned": Status.MisalignedAddress,
     "illegal-instruction": Status.IllegalInstruction,
     "bad-jump": Status.InvalidPc,
-    "assert": Status.Assert,
+    ASSERT: Status.Assert,
     "deadlock": Status.LaunchTimeout,
     "watchdog": Status.LaunchTimeout,
     "timeout": Status.LaunchTimeout,
@@ -49,7 +50,7 @@ class Backlog:
     Attributes:
         finished: every operation up to this number has ended.
         sticky: the error of the first fault. Nothing runs after it.
-        run: carries out one operation. A recorder puts itself here.
+        recorder: sees each operation on its way to the engine.
     """
 
     def __init__(
@@ -58,12 +59,12 @@ class Backlog:
         self._lock, self._host, self._reporter = lock, host, reporter
         self._progress, self._demand = threading.Condition(lock), threading.Condition(lock)
         self.engine = Engine(device, host, reporter, self._pause, check)
-        self.run: Callable[[Issued], None] = self.engine.run
+        self.recorder: Recorder | None = None
         self._waiting: deque[Issued] = deque()
         self._issued = self._wanted = self._staged_bytes = self.finished = 0
         self.sticky = Status.Success
         self._running = self.closed = False
-        self._turn_ends = 0.0
+        self._turn_ends = self._host_call_started = 0.0
         threading.Thread(target=self._work_unasked, daemon=True).start()
 
     def add(self, issued: Issued) -> None:
@@ -98,12 +99,25 @@ class Backlog:
             raise CudaError(self.sticky)
         return self.finished >= number
 
+    def finish_before_exit(self) -> None:
+        """What the program never waited for still runs, so that its faults are seen.
+
+        A host function may be waiting for a thread that has now ended, so it gets only a moment.
+        """
+        self._wanted = self._issued
+        self._demand.notify()
+        while self.finished < self._wanted and not (self.sticky or self.closed):
+            if self._host_call_started and time.monotonic() > self._host_call_started + _EXIT_SECONDS:
+                return
+            self._progress.wait(_QUIET_SECONDS)
+
     def recover(self) -> None:
         self.sticky, self.finished = Status.Success, self._issued
 
     def close(self) -> None:
         self.closed = True
         self._demand.notify()
+        self._progress.notify_all()
         self._progress.wait_for(lambda: not self._running)
 
     def _run_through(self, number: int) -> None:
@@ -113,6 +127,8 @@ class Backlog:
                 issued = self._waiting.popleft()
                 self._run_one(issued)
             self.engine.dispatcher.flush()
+            if self.recorder:
+                self.recorder.settle()
             self.finished = number
             self._staged_bytes *= bool(self._waiting)
         except DeviceFault as fault:
@@ -130,16 +146,18 @@ class Backlog:
             self._progress.notify_all()
 
     def _run_one(self, issued: Issued) -> None:
-        self.run(issued)
+        (self.recorder or self.engine).run(issued)
         if isinstance(call := issued.operation, HostCall):
             self.finished = issued.number - 1
             self._progress.notify_all()
             assert self._host.attendant
+            self._host_call_started = time.monotonic()
             self._lock.release()
             try:
                 run_on(self._host.attendant.result(), call.function, *call.arguments)
             finally:
                 self._lock.acquire()
+                self._host_call_started = 0.0
 
     def _fail(self, status: Status, message: str) -> None:
         self._reporter.finding(message)

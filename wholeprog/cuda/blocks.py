@@ -29,7 +29,13 @@ class BlockKind(Enum):
     MODULE = "module"  # a section that holds __device__ or __constant__ variables
 
 
-_PREFIXES = {BlockKind.PINNED: "host", BlockKind.REGISTERED: "host", BlockKind.MODULE: "module"}
+_PREFIXES = {
+    BlockKind.DEVICE: "alloc",
+    BlockKind.MANAGED: "alloc",
+    BlockKind.PINNED: "host",
+    BlockKind.REGISTERED: "host",
+    BlockKind.MODULE: "module",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,14 +60,15 @@ class Block:
     """One allocation.
 
     Attributes:
+        number: counts the device's allocations, the host's and the modules' apart.
         allocation: None once it is freed.
         host_address: where the program itself reaches it, if it can.
         variables: of a module's section, as name, offset and size.
         in_graph: a graph's node allocates it anew, at the same address, in every launch.
     """
 
-    name: str
     kind: BlockKind
+    number: int
     address: int
     size: int
     origin: Origin
@@ -72,6 +79,15 @@ class Block:
     variables: tuple[tuple[str, int, int], ...] = ()
     in_graph: bool = False
     pool: Pool | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{_PREFIXES[self.kind]}{self.number}"
+
+    @property
+    def label(self) -> str:
+        """Its name for a message. A module's section is better known by its variables."""
+        return ", ".join(name for name, _, _ in self.variables[:3]) or self.name
 
     @property
     def memory(self) -> Memory:
@@ -110,8 +126,8 @@ class BlockTable:
             if last is None or last.address + last.size + GRANULE <= self._next:
                 break
             self._next = round_up(last.address + last.size, GRANULE) + _GUARD_BYTES
-        prefix = _PREFIXES.get(kind, "alloc")
-        block = Block(f"{prefix}{self._counts[prefix]}", kind, self._next, size, origin)
+        prefix = _PREFIXES[kind]
+        block = Block(kind, self._counts[prefix], self._next, size, origin)
         self._counts[prefix] += 1
         self._next += span
         return block

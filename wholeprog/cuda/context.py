@@ -16,6 +16,7 @@ from wholeprog.cuda.blocks import Block, BlockKind, BlockTable, Origin
 from wholeprog.cuda.host import HostProcess
 from wholeprog.cuda.modules import Fatbin, LoadedModule, Registry
 from wholeprog.cuda.operations import Free
+from wholeprog.cuda.recording.recorder import Recorder
 from wholeprog.cuda.reports import Reporter
 from wholeprog.cuda.streams import LEGACY_HANDLE, PER_THREAD_HANDLE, Stream, Streams
 from wholeprog.encoding.targets import KIB, Target
@@ -72,6 +73,8 @@ class Context:
         self.modules: dict[Fatbin, LoadedModule] = {}
         self.functions: dict[int, Function] = {}
         self.options: dict[object, int] = {}  # limits, flags and preferences that the program has set
+        self.recording = self.backlog.recorder = settings.record and Recorder(self.backlog.engine, host)
+        self._profiled = False
         self.stream_numbers = count(1)
         self._objects: dict[int, object] = {}
         self._handles: dict[object, int] = {}
@@ -109,6 +112,21 @@ class Context:
 
     def profile(self, started: bool) -> None:
         """cudaProfilerStart and Stop mark what to record, and otherwise mean nothing."""
+        if self.recording is None:
+            return
+        self.backlog.finish(max(self.streams.everything))
+        if not started:
+            self.stop_recording()
+        elif not self._profiled:
+            self._profiled = True
+            self.recording = self.backlog.recorder = Recorder(self.backlog.engine, self.host)
+        elif self.backlog.recorder is None:
+            self.reporter.note("warning: only the first cudaProfilerStart to cudaProfilerStop is recorded")
+
+    def stop_recording(self) -> None:
+        if self.backlog.recorder:
+            self.backlog.recorder.finish()
+            self.backlog.recorder = None
 
     def forget_everything(self) -> None:
         self._objects.clear()

@@ -33,13 +33,13 @@ from wholeprog.qmd.versions import qmd_version
 from wholeprog.realize import protocol
 from wholeprog.realize.launches import BLOCK_ALIGNMENT
 from wholeprog.regions.kernel import KernelImage, Section
+from wholeprog.regions.services import GRID_WORKSPACE, Service, services_of
 from wholeprog.runtime.device import Device
 from wholeprog.runtime.memory import Allocation, Request
 
 # The staging memory holds a batch's methods, and after them a QMD and a bank 0 for each of its launches.
 _METHOD_BYTES = 16 << 10
 _STAGING_BYTES = 512 << 10
-_WORKSPACE_BYTES = 256  # for the barrier of a cooperative launch
 _KEPT_TEMPLATES = 4096
 _CONSTANT_DATA_BANK = 3
 _WORD = struct.Struct("Q")
@@ -71,6 +71,7 @@ class Dispatcher:
         pause: is called between polls of the device.
 
     Attributes:
+        services: the memory that kernels have asked for, such as printf's.
         batch: the launches that have been written and have not been seen to end, by their QMDs' addresses.
     """
 
@@ -86,7 +87,7 @@ class Dispatcher:
         self._version = qmd_version(self._target)
         self._bank0 = self._version["bank0_address"]
         (self._staging,) = device.allocate([Request(_STAGING_BYTES, Usage.STAGING)])
-        (self._workspace,) = device.allocate([Request(_WORKSPACE_BYTES, Usage.DATA)])
+        self.services: dict[Service, Allocation] = {}
         self._code: dict[KernelImage, Allocation] = {}
         self._template = lru_cache(_KEPT_TEMPLATES)(self._encode)
         self._local: Allocation | None = None
@@ -137,8 +138,6 @@ class Dispatcher:
             self._channel.wait(self._channel.submit(_Batch(entries, self._name_fault)), None, self._pause)
         except DeviceFault:
             self._needs_set_up = True  # the channel has been started anew
-            assert self._workspace.memory
-            self._workspace.memory.write(0, memoryview(bytes(_WORKSPACE_BYTES)))
             raise
         finally:
             self.discard()
@@ -149,6 +148,13 @@ class Dispatcher:
     def forget_kernels(self) -> None:
         self._template.cache_clear()
         self._code.clear()
+        self.services.pop(GRID_WORKSPACE, None)  # a fault may have left its barrier half full
+
+    def _address_of(self, service: Service) -> int:
+        if service not in self.services:
+            usage = Usage.STAGING if service.host_reads else Usage.DATA
+            (self.services[service],) = self._device.allocate([Request(service.section.size, usage)])
+        return self.services[service].address
 
     def _set_up(self) -> bytes:
         target, local = self._target, self._local.address if self._local else 0
@@ -183,19 +189,24 @@ class Dispatcher:
             prefetch_bytes=len(kernel.code),
             banks={0: ConstantBank(0, extent), **banks},
         )
-        header = header_bytes(
+        fields = header_bytes(
             self._target,
             block=shape.block,
             grid=shape.grid,
             dynamic_shared=shape.shared,
             static_shared=kernel.static_shared,
             cluster=shape.cluster,
-            grid_workspace=divmod(self._workspace.address * shape.cooperative, 1 << 32),
             sm_count=facts.sm_count,
             bank3_address=banks[_CONSTANT_DATA_BANK].address if _CONSTANT_DATA_BANK in banks else 0,
         )
+        header = bytearray(fields)
+        for service in services_of(kernel):
+            # As under CUDA, a grid-wide barrier traps unless the launch was cooperative.
+            if shape.cooperative or service is not GRID_WORKSPACE:
+                for offset, shift in service.words(self._target):
+                    struct.pack_into("I", header, offset, self._address_of(service) >> shift & 0xFFFF_FFFF)
         qmd = int.from_bytes(encode_qmd(descriptor, self._target), "little")
-        return _Template(qmd, header, round_up(extent, BLOCK_ALIGNMENT))
+        return _Template(qmd, bytes(header), round_up(extent, BLOCK_ALIGNMENT))
 
 
 _launch_methods = lru_cache(_KEPT_TEMPLATES)(protocol.launch)

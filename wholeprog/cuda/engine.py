@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
@@ -20,12 +21,14 @@ from wholeprog.device import RawFault
 from wholeprog.errors import DeviceFault
 from wholeprog.figures import published_figures
 from wholeprog.regions.kernel import KernelImage, Section
+from wholeprog.regions.services import FAILURE_LOG, PRINTF_RING
 from wholeprog.runtime.device import Device
+from wholeprog.runtime.printf import FailureLog, PrintfRing
 
 if TYPE_CHECKING:
     from wholeprog.simulator import SoftwareDevice
 
-USE_AFTER_FREE = "use-after-free"
+USE_AFTER_FREE, ASSERT = "use-after-free", "assert"
 _PIECE_BYTES = 1 << 24  # a multiple of every element's size
 _VERBS = {Use.READ: "read", Use.WRITE: "written", Use.ATOMIC: "updated atomically"}
 
@@ -35,6 +38,7 @@ class Engine:
 
     Attributes:
         owners: the module of each kernel that may be launched.
+        printed: what kernels have printed, and the program has not yet been given.
         mirrored: the registered blocks whose device addresses the program has asked for.
     """
 
@@ -45,9 +49,12 @@ class Engine:
         self.blocks = BlockTable(device)
         self.owners: dict[KernelImage, LoadedModule] = {}
         self.mirrored: set[Block] = set()
-        self.dispatcher = Dispatcher(device, self._sections, self._name_fault, pause)
+        self.dispatcher = Dispatcher(device, self.sections, self._name_fault, pause)
         self._races = StreamRaces() if check else None
         self._copying_nanoseconds = 0.0
+        self.printed = bytearray()
+        self._ring: PrintfRing | None = None
+        device.channel.after_wait.append(self._collect_output)
         if check:
             cast("SoftwareDevice", device.raw).on_footprint(self._check_launch)
 
@@ -131,8 +138,23 @@ class Engine:
             for start, stop in changed_ranges(data, after):
                 self.write(Rows(block, start, stop - start), after[start:stop])
 
-    def _sections(self, kernel: KernelImage, code_address: int) -> dict[Section, Block]:
+    def sections(self, kernel: KernelImage, code_address: int) -> dict[Section, Block]:
         return self.owners[kernel].sections_of(kernel, code_address)
+
+    def _collect_output(self) -> None:
+        if ring := self.dispatcher.services.get(PRINTF_RING):
+            self._ring = self._ring or PrintfRing(ring)
+            self.printed += self._ring.take(idle=True)
+
+    def _take_failures(self) -> list[str]:
+        """Why threads stopped their launch: a line for each failed assert, in CUDA's words."""
+        log = self.dispatcher.services.get(FAILURE_LOG)
+        if not (log and log.memory):
+            return []
+        modules = (block for block in self.blocks.live() if block.kind is BlockKind.MODULE)
+        lines = FailureLog(log, [(block.address, bytes(block.contents())) for block in modules]).lines()
+        log.memory.write(0, memoryview(bytes(log.size)))
+        return lines
 
     def _use(self, issued: Issued, rows: Rows, use: Use) -> None:
         if rows.block and rows.block.allocation is None:
@@ -182,6 +204,9 @@ class Engine:
     def _name_fault(self, fault: RawFault) -> DeviceFault:
         block = None if fault.address is None else self.blocks.nearest(fault.address)
         kind = USE_AFTER_FREE if block and block.freed else fault.kind
+        for line in self._take_failures():
+            print(line, file=sys.stderr)
+            kind = ASSERT if "Assertion" in line else kind
         lines = [f"{kind}: {fault.detail}", *self._whereabouts(fault)]
         if fault.other:
             lines.append(f"the other access: {fault.other.detail}")

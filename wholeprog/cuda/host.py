@@ -166,7 +166,7 @@ class HostProcess:
             if known := re.match(r"([^?]+):([1-9]\d*)", line):
                 if not _NOT_THE_USERS.search(line):
                     return f" at {Path(known[1]).name}:{known[2]}"
-            elif function != "??" and not _LIBRARY_FUNCTION.match(function):
+            elif function not in ("??", "_start") and not _LIBRARY_FUNCTION.match(function):
                 return f" in {function.partition('(')[0]}"
         return ""
 

@@ -59,14 +59,21 @@ class Rows:
     def end(self) -> int:
         return self.start + (self.depth - 1) * self.layer_pitch + (self.height - 1) * self.pitch + self.width
 
-    def runs(self) -> Iterator[tuple[int, int]]:
-        """The start and length of each contiguous part, in order."""
-        if self.end - self.start == self.size:
-            yield self.start, self.size
-            return
+    @property
+    def is_contiguous(self) -> bool:
+        return self.end - self.start == self.size
+
+    def starts(self) -> Iterator[int]:
         for layer in range(self.depth):
             for row in range(self.height):
-                yield self.start + layer * self.layer_pitch + row * self.pitch, self.width
+                yield self.start + layer * self.layer_pitch + row * self.pitch
+
+    def runs(self) -> Iterator[tuple[int, int]]:
+        """The start and length of each contiguous part, in order."""
+        if self.is_contiguous:
+            yield self.start, self.size
+        else:
+            yield from ((start, self.width) for start in self.starts())
 
 
 @dataclass(slots=True, eq=False)

@@ -56,7 +56,13 @@ def build(path: Path, target: Target, options: str | None, folder: Path) -> Path
     text = decode(read_file(path), name)
     sources = gather(name, text, path.absolute().parent, given.include_folders, given.preincludes)
     linking = [word for word in given.passed if word.startswith(("-l", "-L"))]
-    defaults = ["-c", given.architecture(target), "-lineinfo", "-O2", "-Xcompiler=-g1"]
+    defaults = [
+        "-c",
+        given.architecture(target),
+        "-lineinfo",
+        "-O2",
+        "-Xcompiler=-g1,-fno-optimize-sibling-calls",
+    ]
     relaxed = ["--extended-lambda", "--expt-relaxed-constexpr", "-allow-unsupported-compiler"]
     passed = [word for word in given.passed if word not in linking]
     compiled = nvcc.build(sources, [*defaults, *relaxed, *passed], _STAND_INS)

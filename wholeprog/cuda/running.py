@@ -12,8 +12,12 @@ from pathlib import Path
 
 from wholeprog.cuda import library, programs
 from wholeprog.cuda.context import Settings
+from wholeprog.cuda.recording.planning import checked_image
+from wholeprog.cuda.recording.recorder import Recorder
+from wholeprog.cuda.reports import Reporter
 from wholeprog.cuda.server import Server
-from wholeprog.errors import FileError
+from wholeprog.errors import Error, FileError, PlanError
+from wholeprog.runtime.device import open_device
 
 _FORWARDED = {
     signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2,
@@ -28,6 +32,8 @@ def execute(path: Path, arguments: Sequence[str], settings: Settings, options: s
     is_source = path.suffix.lower() == ".cu"
     if options and not is_source:
         raise FileError(f"{path} is already built, so options for nvcc cannot apply")
+    if settings.record and (settings.record.is_dir() or not os.access(settings.record.parent, os.W_OK)):
+        raise FileError(f"cannot write {str(settings.record)!r}: it must be a file in a writable folder")
     with tempfile.TemporaryDirectory(prefix="wholeprog-") as name:
         folder = Path(name)
         program = None if is_source else programs.locate(path)
@@ -43,8 +49,27 @@ def execute(path: Path, arguments: Sequence[str], settings: Settings, options: s
             }
             words = [os.fspath(path.with_suffix("") if is_source else path), *arguments]
             status = _run(program, words, environment)
-            server.finish(succeeded=status == 0)
-        return status or int(server.reporter.failed)
+            spoiled = status < 0 or server.reporter.failed
+            recordings = server.recordings() if settings.record and not spoiled else []
+    if settings.record and spoiled:
+        server.reporter.note(f"{settings.record} was not written, because the run went wrong")
+    elif settings.record:
+        try:
+            _save(recordings, settings, settings.record, server.reporter)
+        except Error as error:
+            server.reporter.finding(f"{settings.record} was not written: {error}")
+    return status or int(server.reporter.failed)
+
+
+def _save(recordings: list[Recorder], settings: Settings, path: Path, reporter: Reporter) -> None:
+    if not recordings:
+        raise PlanError("there was no launch, copy or fill to record")
+    if len(recordings) > 1:
+        raise PlanError(f"{len(recordings)} processes used the device, and a plan holds the work of one")
+    for warning in recordings[0].warnings.values():
+        reporter.note(f"warning: {warning}")
+    with open_device(settings.device, settings.target) as device:
+        checked_image(recordings[0], device).save(path)
 
 
 def _prepended(variable: str, entry: str) -> str:

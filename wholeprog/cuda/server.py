@@ -14,8 +14,9 @@ from wholeprog.cuda.abi import CudaError, Status
 from wholeprog.cuda.api import CALLS, Call
 from wholeprog.cuda.blocks import Origin
 from wholeprog.cuda.context import Caller, Context, Settings
-from wholeprog.cuda.host import FRAMES, REPLY, Greeting, HostProcess, ProgramGone
+from wholeprog.cuda.host import FRAMES, REPLY, Greeting, HostProcess, ProgramGone, run_on
 from wholeprog.cuda.modules import Registry
+from wholeprog.cuda.recording.recorder import Recorder
 from wholeprog.cuda.reports import Reporter, describe_call
 from wholeprog.errors import Error
 
@@ -44,8 +45,13 @@ class Server:
         self._listener.listen(socket.SOMAXCONN)
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def finish(self, *, succeeded: bool) -> None:
-        """The program has ended."""
+    def recordings(self) -> list[Recorder]:
+        """Once the program has ended: what each of its processes did, if anything."""
+        for context in self.contexts:
+            with context.lock:
+                context.backlog.close()
+                context.stop_recording()
+        return [each.recording for each in self.contexts if each.recording and each.recording.steps]
 
     def close(self) -> None:
         self._listener.shutdown(socket.SHUT_RDWR)
@@ -98,6 +104,10 @@ def _converse(caller: Caller) -> None:
         caller.origin, caller.per_thread = Origin(call.name, frames), bool(flags & PER_THREAD)
         with context.lock:
             result = _answer(caller, call, call.arguments.unpack_from(request, _REQUEST.size), flags)
+            if printed := context.backlog.engine.printed:
+                text = bytes(printed)
+                printed.clear()
+                run_on(thread, caller.host.greeting.print, caller.host.place(thread, text), len(text))
         thread.send(REPLY.pack(0, result, 0, 0, 0, 0, 0) if result else _SUCCESS)
 
 
@@ -125,8 +135,7 @@ def _answer(caller: Caller, call: Call, arguments: tuple[object, ...], flags: in
 
 
 def _finish(caller: Caller) -> None:
-    """The process is ending. What it never waited for still runs, so that its faults are seen."""
-    caller.streams.wait(caller.streams.everything)
+    caller.context.backlog.finish_before_exit()
 
 
 def _refuse(caller: Caller, name: int) -> None:

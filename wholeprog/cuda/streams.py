@@ -70,12 +70,17 @@ class Streams:
 
     def wait(self, clock: Clock) -> None:
         self._backlog.finish(max(clock))
-        self._waited = later(self._waited, clock)
+        self._note_wait(clock)
 
     def query(self, clock: Clock) -> None:
         if not self._backlog.has_finished(max(clock)):
             raise CudaError(Status.NotReady)
+        self._note_wait(clock)
+
+    def _note_wait(self, clock: Clock) -> None:
         self._waited = later(self._waited, clock)
+        if self._backlog.recorder:
+            self._backlog.recorder.waits += 1
 
     def _issue(self, work: Work, place: str, after: Clock) -> Clock:
         """Returns the clock that follows the work."""

@@ -1,5 +1,7 @@
 // The runtime API, held against what CUDA's reference says of it. A comment such as "@mark" names a line
 // that a report must cite.
+#include <assert.h>
+#include <cooperative_groups.h>
 #include <cuda.h>
 #include <pthread.h>
 #include <signal.h>
@@ -37,6 +39,16 @@ __global__ void from_stack(int *x, int index) {
   int squares[200];
   for (int i = 0; i < 200; ++i) squares[(i + index) % 200] = i * i;
   *x = squares[*x];
+}
+
+__global__ void rotate(int *x) {
+  x[blockIdx.x] = blockIdx.x;
+  cooperative_groups::this_grid().sync();
+  x[gridDim.x + blockIdx.x] = x[(blockIdx.x + 1) % gridDim.x];
+}
+__global__ void say(int value) {
+  printf("kernel says %d\n", value);
+  assert(value < 5);  // @assert
 }
 
 __constant__ int factors[4] = {1, 2, 3, 4};
@@ -82,8 +94,24 @@ SCENE(launches) {
   cudaLaunchConfig_t configuration = {1, 4};
   OK(cudaLaunchKernelEx(&configuration, set, x, 3));
   EXPECT(fetch(x + 3) == 3 && fetch(x + 4) == 9);
-  for (int i = 0; i < 2500; ++i) count<<<1, 2>>>(x);
-  EXPECT(fetch(x) == 5003);
+  OK(cudaLaunchCooperativeKernel((void *)rotate, 4, 1, both));
+  EXPECT(fetch(x + 4) == 1 && fetch(x + 7) == 0);
+}
+
+SCENE(many_launches) {
+  int *x = device_array(1), launches = atoi(arguments[0]);
+  OK(cudaMemset(x, 0, 4));
+  for (int i = 0; i < launches; ++i) count<<<1, 2>>>(x);
+  EXPECT(fetch(x) == 2 * launches);
+}
+
+SCENE(speaking) {
+  puts("before");
+  say<<<1, 1>>>(4);
+  puts("meanwhile");
+  OK(cudaDeviceSynchronize());
+  say<<<1, 1>>>(5);
+  FAILS(cudaDeviceSynchronize(), cudaErrorAssert);
 }
 
 SCENE(refused_launches) {
@@ -223,7 +251,6 @@ SCENE(threads) {
       }
       return nullptr;
     }, nullptr);
-  cudaGetLastError();
   for (pthread_t thread : threads) pthread_join(thread, nullptr);
   OK(cudaGetLastError());
   EXPECT(fetch(sum) == 80);
@@ -388,6 +415,13 @@ SCENE(forked) {
   if (!fork()) set<<<1, 1>>>(x = device_array(1), 42), _exit(fetch(x));
   wait(&status);
   EXPECT(WEXITSTATUS(status) == 42);
+}
+
+// Ends with work that it never waited for: a faulty launch, and a host function that never returns.
+SCENE(hasty) {
+  set<<<1, 32>>>(device_array(arguments[0] ? 32 : 1), 1);
+  OK(cudaLaunchHostFunc(0, [](void *) { pause(); }, nullptr));
+  exit(0);
 }
 
 SCENE(echo) {

@@ -31,6 +31,7 @@ int main(int, char **arguments) {
     scenes[number].play(arguments + 2);
     printf("played %s\n", name);
     OK(cudaDeviceReset());
+    cudaGetLastError();
   }
 }
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 from cuda.bindings import runtime
 
-from wholeprog.cuda.abi import CudaError, Signed, Status, require
+from wholeprog.cuda.abi import Signed, Status, require
 from wholeprog.cuda.api.calls import call_without_device
 from wholeprog.cuda.context import Caller
 from wholeprog.cuda.modules import Fatbin, Registered
@@ -33,8 +31,7 @@ def __cudaRegisterFatBinaryEnd(caller: Caller, handle: int) -> None:
 def __cudaUnregisterFatBinary(caller: Caller, handle: int) -> None:
     """The program is ending, or a library is being unloaded and another may take its addresses."""
     context = caller.context
-    with suppress(CudaError):
-        caller.streams.wait(caller.streams.everything)
+    context.backlog.finish_before_exit()
     fatbin = context.registry.fatbins.pop(handle, None)
     for table in (context.registry.kernels, context.registry.variables):
         for address in [address for address, each in table.items() if each.fatbin is fatbin]:

@@ -1,0 +1,1 @@
+"""`wholeprog exec --record`: from the operations that a program ran to a plan that repeats them."""

@@ -1,0 +1,90 @@
+"""What a recording holds: memory with its first and last contents, and the forms of its steps."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+from wholeprog.cuda.blocks import Block
+from wholeprog.cuda.operations import LaunchShape
+from wholeprog.regions.kernel import KernelImage
+
+POINTER_BYTES = 8
+
+
+@dataclass(eq=False)
+class Store:
+    """The memory of a block, which becomes a buffer of the plan or a section of one of its modules.
+
+    Attributes:
+        first: its contents when a step first used it.
+        last: its contents after the last step, once that is known.
+        seen_by_host: the program has copied to it or from it.
+    """
+
+    block: Block
+    first: bytearray
+    last: bytearray | None = None
+    seen_by_host: bool = False
+
+
+class LaunchForm(NamedTuple):
+    """Its numbers are the `cells` of its arguments. `pointers` has the place and store of each pointer."""
+
+    shape: LaunchShape
+    pointers: tuple[tuple[int, Store], ...]
+
+
+class CopyForm(NamedTuple):
+    """Its numbers are the two offsets. With no `source`, the bytes come from the recording's uploads."""
+
+    source: Store | None
+    destination: Store
+    size: int
+
+
+class FillForm(NamedTuple):
+    """Its number is the offset."""
+
+    destination: Store
+    size: int
+    element: bytes
+
+
+Form: TypeAlias = LaunchForm | CopyForm | FillForm
+
+
+class Cell(NamedTuple):
+    """A number among a launch's arguments: which parameter it is part of, and where it stands in them all."""
+
+    parameter: int
+    offset: int
+    size: int
+
+
+@lru_cache(4096)
+def cells(kernel: KernelImage, pointers: tuple[int, ...]) -> tuple[list[Cell], struct.Struct]:
+    """Cuts the arguments into pointers, signed words, and bytes where no word fits. Padding is left out."""
+    found, code, end = [], "<", 0
+    for number, parameter in enumerate(kernel.parameters):
+        offset = start = parameter.offset - kernel.target.bank0.parameters
+        while (left := start + parameter.size - offset) > 0:
+            size = POINTER_BYTES if offset in pointers else 4 if left >= 4 and start % 4 == 0 else 1
+            found.append(Cell(number, offset, size))
+            code += "x" * (offset - end) + {1: "b", 4: "i", POINTER_BYTES: "q"}[size]
+            end = offset = offset + size
+    return found, struct.Struct(code)
+
+
+@lru_cache(4096)
+def pointer_places(kernel: KernelImage) -> list[int]:
+    """The offsets among a launch's arguments at which a pointer could stand."""
+    first = kernel.target.bank0.parameters
+    return [
+        offset - first
+        for each in kernel.parameters
+        if each.offset % POINTER_BYTES == 0
+        for offset in range(each.offset, each.offset + each.size - POINTER_BYTES + 1, POINTER_BYTES)
+    ]
