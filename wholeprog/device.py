@@ -12,6 +12,8 @@ from enum import Enum
 from typing import Protocol
 
 from wholeprog.encoding.targets import Target
+from wholeprog.errors import DeviceFault
+from wholeprog.findings import Checks
 
 __all__: list[str] = []
 
@@ -186,6 +188,13 @@ class RawDevice(Protocol):
 
     def observe(self, observer: Callable[[int, Counters], None] | None) -> None:
         """Report each finished launch's QMD address and counters; None stops. A GPU has none and refuses."""
+
+    @property
+    def checks(self) -> Checks | None:
+        """The options and findings of its checks, if it makes any."""
+
+    def name_findings(self, name: Callable[[RawFault], DeviceFault]) -> None:
+        """Say how a finding of the checks gets its names. It is called inside `poll`."""
 
     def launches_ended(self) -> int | None:
         """How many since the device was opened, if it can tell. Only a progress bar depends on it."""

@@ -300,6 +300,13 @@ class NvidiaDevice:
     def launches_ended(self) -> int | None:
         return None
 
+    @property
+    def checks(self) -> None:
+        return None
+
+    def name_findings(self, name: object) -> None:
+        """A GPU makes no checks, and so finds nothing."""
+
     def observe(self, observer: Callable[[int, Counters], None] | None) -> None:
         if observer is not None:
             raise DeviceError("a GPU has no instruction counters here; the software device has")

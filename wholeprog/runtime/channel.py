@@ -303,6 +303,12 @@ class Channel:
         if error:
             raise error
 
+    def name_finding(self, finding: RawFault) -> DeviceFault:
+        """Give names to something that the checks have found in the batch that is now running."""
+        finished = int(self._words[_COUNTER // 8])
+        running = next(each for each in self._pending if each._last > finished)
+        return running._work.name_fault(finding, finished - running._last + len(running._work.entries))
+
     def _fail(self, fault: RawFault, *, locate: bool = False) -> None:
         """Drop all pending work. Every submission that had not ended gets the fault of the first."""
         self._restarting = True

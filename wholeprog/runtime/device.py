@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from wholeprog.device import USER_ADDRESSES, DeviceFacts, RawDevice, RawFault, Switch, Usage
 from wholeprog.encoding.targets import SM86, Target, find_target
 from wholeprog.errors import DeviceError, DeviceFault, PlanError
+from wholeprog.findings import Checks
 from wholeprog.image.image import Image
 from wholeprog.realize.addresses import HUGE_PAGE
 from wholeprog.runtime.arrays import DeviceArray
@@ -46,6 +47,7 @@ class _Connection:
             (self._control,) = self.heap.allocate([request])
             assert self._control.memory
             self.channel = Channel(raw, self._control.memory)
+            raw.name_findings(self.channel.name_finding)
             self.stage = Stage(self.heap, self.channel, raw.facts)
             self.printer = Printer(self.channel)
         except BaseException:
@@ -68,8 +70,10 @@ class Device:
     then it describes itself as an sm_86.
     """
 
-    def __init__(self, raw: RawDevice | None, *, check: bool = False) -> None:
-        self._check = check
+    def __init__(self, raw: RawDevice | None, *, check: bool | Checks = False) -> None:
+        self._checks = (
+            raw.checks if raw else check if isinstance(check, Checks) else Checks() if check else None
+        )
         self._connection = None if raw is None else _Connection(raw)
         self._target_is_fixed = raw is not None
         self._programs: weakref.WeakSet[Program] = weakref.WeakSet()
@@ -81,7 +85,7 @@ class Device:
             raise DeviceError("the device has been closed")
         current = self._connection
         if current is None or (not self._target_is_fixed and target and target != current.raw.facts.target):
-            self._connection = _Connection(_software(target or SM86, self._check))
+            self._connection = _Connection(_software(target or SM86, self._checks or False))
             if current:
                 current.close()
         assert self._connection
@@ -106,6 +110,11 @@ class Device:
     def target(self) -> Target:
         """What images must be realized for."""
         return self.facts.target
+
+    @property
+    def checks(self) -> Checks | None:
+        """What the checks have found, on a device that was opened with `check=`."""
+        return self._checks
 
     def __repr__(self) -> str:
         return f"<{self.facts.name}>" if self._connection and not self._closed else "<device>"
@@ -164,19 +173,22 @@ class Device:
         self.close()
 
 
-def _software(target: Target, check: bool) -> RawDevice:
+def _software(target: Target, check: bool | Checks) -> RawDevice:
     from wholeprog.simulator import SoftwareDevice
 
     return SoftwareDevice(target, check=check)
 
 
-def open_device(kind: str, target: str | Target | None = None, index: int = 0, check: bool = False) -> Device:
+def open_device(
+    kind: str, target: str | Target | None = None, index: int = 0, check: bool | Checks = False
+) -> Device:
     """Open "software" or "nvidia". A missing GPU is an error, never a fall-back.
 
     Args:
         target: what the software device executes, or what the GPU must be.
         index: which GPU.
         check: the software device also looks for races and for reads of memory that was never written.
+            A `Checks` in place of True has it go on after a finding, or suppress some.
     """
     open_raw = raw_opener(kind, target, index, check)
     return Device(None if kind == "software" and target is None else open_raw(), check=check)
@@ -186,7 +198,7 @@ def raw_opener(
     kind: str,
     target: str | Target | None = None,
     index: int = 0,
-    check: bool = False,
+    check: bool | Checks = False,
     switches: Sequence[str] | None = None,
 ) -> Callable[[], RawDevice]:
     """Check a choice of device now, and return what opens it. `switches` are those of `open_nvidia`."""
@@ -211,7 +223,7 @@ def run(
     image: Image,
     inputs: Mapping[str, Any] | None = None,
     device: str | Device = "software",
-    check: bool = False,
+    check: bool | Checks = False,
     timeout: float | None = None,
 ) -> dict[str, NDArray[Any]]:
     """Load an image, set its inputs, run every batch, and return every buffer by name."""
@@ -220,7 +232,11 @@ def run(
     if not isinstance(device, Device):
         with open_device(device, image.target, check=check) as opened:
             return run(image, inputs, opened, timeout=timeout)
-    if check and not device._check:
+    if isinstance(check, Checks) and check is not device.checks:
+        raise DeviceError(
+            "the checks' options are chosen when a device is opened; give this Checks to open_device"
+        )
+    if check and not device.checks:
         raise DeviceError("check=True is chosen when a device is opened, and this one was opened without it")
     with device.load(image) as program:
         program.update({} if inputs is None else inputs)

@@ -38,14 +38,15 @@ class Namer:
         if self.failures:
             lines[1:1] = [f"  {text}" for text in self.failures.lines()[:1]]
         if raw.other:
-            lines += [
-                f"  the other access: {raw.other.detail}",
-                *("  " + line for line in self._party(raw.other)[1]),
-            ]
+            other_facts, other_lines = self._party(raw.other)
+            facts["other"] = DeviceFault("\n".join([raw.other.detail, *other_lines]), raw.kind, **other_facts)
+            lines += [f"  the other access: {raw.other.detail}", *("  " + line for line in other_lines)]
         if 0 <= finished < len(indices):
             last = self._batch(indices[finished - 1]) if finished else "none"
             lines.append(f"  in batch {self._batch(indices[finished])}; the last batch that finished: {last}")
-        return DeviceFault("\n".join(lines), raw.kind, **facts)
+        return DeviceFault(
+            "\n".join(lines), raw.kind, operands=dict(raw.operands), severity=raw.severity, **facts
+        )
 
     def _batch(self, index: int) -> str:
         name = self.description.batch_at(index)[0].name
@@ -80,7 +81,8 @@ class Namer:
             if line := source_line(kernel, facts["pc"]):
                 facts["source"] = f"{line.file}:{line.line}"
                 where.append(facts["source"])
-                calls = [f"  inlined at {file}:{number}" for file, number in line.inlined_at]
+                facts["inlined_at"] = tuple(f"{file}:{number}" for file, number in line.inlined_at)
+                calls = [f"  inlined at {call}" for call in facts["inlined_at"]]
         elif raw.pc is not None:
             where.append(f"PC at address {raw.pc:#x}")
         where += [f"{name} {facts[name]}" for name in ("block", "thread") if facts[name] is not None]
