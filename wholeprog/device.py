@@ -6,10 +6,10 @@ wait and its deadline, and turns a raw fault into a `DeviceFault`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
-from enum import Enum
-from typing import Protocol
+from enum import Enum, IntEnum
+from typing import Any, Protocol
 
 from wholeprog.encoding.targets import Target
 from wholeprog.errors import DeviceFault
@@ -111,6 +111,7 @@ class Counters:
         flops_by_kind: the same, by `figures.ARITHMETIC`, without zeros.
         bank_conflicts: the extra passes that shared memory made for lanes that wanted different words of
             one bank. A warp whose 32 lanes all do so adds 31.
+        grid: the one that ran, which may have been worked out during the run.
     """
 
     instructions: Mapping[str, int]
@@ -127,6 +128,7 @@ class Counters:
     flops_by_kind: Mapping[str, int]
     modelled_nanoseconds: int
     bank_conflicts: int = 0
+    grid: tuple[int, int, int] = (1, 1, 1)
 
 
 class Memory(Protocol):
@@ -200,3 +202,28 @@ class RawDevice(Protocol):
         """How many since the device was opened, if it can tell. Only a progress bar depends on it."""
 
     def close(self) -> None: ...
+
+
+class Touch(IntEnum):
+    """What an access does to memory."""
+
+    LOAD = 0
+    STORE = 1
+    ATOMIC = 2
+
+
+Touched = tuple[int, int, Touch, int]  # a first address, the one after the last, how, and an instruction's
+
+
+class CheckedDevice(Protocol):
+    """What a device whose `checks` are not None also offers. `SoftwareDevice` documents each method."""
+
+    def on_launch(self, callback: Callable[[int, int], object] | None) -> None: ...
+
+    def on_footprint(self, callback: Callable[[int, int, Any], object] | None) -> None: ...
+
+    def mark_unwritten(self, address: int, size: int) -> None: ...
+
+    def unordered_launches(self) -> Container[int]: ...
+
+    def report(self, finding: RawFault) -> None: ...
