@@ -1,6 +1,7 @@
 """Record array operations, differentiate them, and make a schedule. docs/tensor.md is the manual."""
 
 from wholeprog.tensor.assigning.assignment import assign
+from wholeprog.tensor.attending import attention
 from wholeprog.tensor.calls import call
 from wholeprog.tensor.conversion import arange, asarray, ones, zeros
 from wholeprog.tensor.elementwise import (
@@ -26,7 +27,7 @@ from wholeprog.tensor.elementwise import (
 from wholeprog.tensor.gradients import grad, stop_gradient
 from wholeprog.tensor.indexing import put_along_axis, scatter, scatter_add, take, take_along_axis
 from wholeprog.tensor.joining import concatenate, pad, stack
-from wholeprog.tensor.layers import attention, cross_entropy, layer_norm, log_softmax, rms_norm, softmax
+from wholeprog.tensor.layers import cross_entropy, layer_norm, log_softmax, rms_norm, softmax
 from wholeprog.tensor.mathematics import (
     arccos,
     arccosh,
@@ -59,6 +60,7 @@ from wholeprog.tensor.randomness import dropout, normal, random_bits, uniform
 from wholeprog.tensor.reductions import all, any, argmax, argmin, cumsum, max, mean, min, prod, sum, var
 from wholeprog.tensor.shapes import broadcast_to, flip, reshape, swapaxes, transpose
 from wholeprog.tensor.sorting import argsort, sort, top_k
+from wholeprog.tensor.spatial import average_pool, convolution, max_pool, resample
 from wholeprog.tensor.tape import Tensor
 from wholeprog.tensor.training import SGD, Adam, train
 
@@ -83,12 +85,14 @@ __all__ = [
     "asarray",
     "assign",
     "attention",
+    "average_pool",
     "bit_cast",
     "broadcast_to",
     "call",
     "ceil",
     "clip",
     "concatenate",
+    "convolution",
     "copysign",
     "cos",
     "cosh",
@@ -116,6 +120,7 @@ __all__ = [
     "log_softmax",
     "matmul",
     "max",
+    "max_pool",
     "maximum",
     "mean",
     "min",
@@ -128,6 +133,7 @@ __all__ = [
     "put_along_axis",
     "random_bits",
     "relu",
+    "resample",
     "reshape",
     "rint",
     "rms_norm",

@@ -65,6 +65,12 @@ def require_flags(operation: str, **flags: Any) -> None:
             raise PlanError(f"{operation}: {name} is {value!r:.60}, and must be True or False")
 
 
+def require_number(what: str, value: Any) -> Any:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.number | Expression):
+        raise PlanError(f"{what} is {value!r}; it must be a number, a wp.Scalar or a table's entry")
+    return float(value) if isinstance(value, np.number) else value
+
+
 def _holds_tensors(values: list[Any] | tuple[Any, ...]) -> bool:
     return any(
         _holds_tensors(each)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from wholeprog.dsl.algebra import Sum
@@ -54,6 +54,15 @@ def stop_gradient(x: TensorLike) -> Tensor:
     """The same value, which passes no gradient back."""
     value = operand("stop_gradient", x)
     return with_pullback(value, [value], None)
+
+
+def pulled_back(function: Callable[..., Tensor], inputs: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
+    """The gradient for each of a function's inputs, given its result's. How they were made plays no part."""
+    own = [with_pullback(each, [each], lambda gradient: [gradient]) for each in inputs]
+    result, sources = function(*own), set(own)
+    tape = inputs_first([result], lambda tensor: () if tensor in sources else tensor._inputs)
+    parts = _propagated(tape, gradient.astype(result.dtype), sources)
+    return [accumulated(parts[each], each.shape, each.dtype) for each in own]
 
 
 def _target(value: Any) -> Tensor:

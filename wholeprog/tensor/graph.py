@@ -11,7 +11,6 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from wholeprog import kernels
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.expressions import Expression
 from wholeprog.dsl.schedule import Schedule
@@ -166,31 +165,38 @@ class Further:
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """An (m, k) matrix times a (k, n) one. A third operand is a bias for each column."""
+    """A matrix product or a convolution of the first two operands, and what its launch does afterwards.
 
-    m: int
-    n: int
-    k: int
-    transpose_a: bool
-    transpose_b: bool
+    Attributes:
+        function: the catalog's. It gets those two and the result, in `shapes`.
+        channels: the result, with the axis that a bias runs along in the middle.
+        epilogue: the keyword by which the function takes each of the other operands.
+        normalizes: whether the function can apply a batch norm, with `epsilon`.
+    """
+
+    function: Callable[..., Schedule]
+    shapes: tuple[Shape, Shape, Shape]
+    channels: Lines
+    epilogue: tuple[str, ...] = ()
     activation: str | None = None
+    normalizes: bool = False
+    epsilon: np.generic | Expression | None = None
 
     def schedule(self, views: Sequence[View]) -> Schedule:
-        a, b, *bias, out = views
-        return kernels.matmul(
-            a.reshape((self.k, self.m) if self.transpose_a else (self.m, self.k)),
-            b.reshape((self.n, self.k) if self.transpose_b else (self.k, self.n)),
-            out.reshape(self.m, self.n),
-            transpose_a=self.transpose_a,
-            transpose_b=self.transpose_b,
-            bias=bias[0] if bias else None,
-            activation=self.activation,
-        )
+        a, b, *others, out = views
+        options: dict[str, Any] = {} if self.epsilon is None else {"epsilon": self.epsilon}
+        for name, view in zip(self.epilogue, others, strict=True):
+            options[name] = view.reshape(self.shapes[2]) if name == "residual" else view
+        shaped = (view.reshape(shape) for view, shape in zip((a, b, out), self.shapes, strict=True))
+        return self.function(*shaped, activation=self.activation, **options)
 
 
 Operation: TypeAlias = (
     Read | Number | Iota | Apply | Strided | Window | Gather | Reduce | Call | Further | Product
 )
+
+
+IN_MEMORY = Read | Call | Further | Product  # No generated kernel can compute these.
 
 
 def number(value: Any, size: int, dtype: DType) -> Node:
@@ -206,6 +212,12 @@ def is_copy(node: Node) -> bool:
     """Whether it is its operand's values in the same dtype, as `copy_of` makes them."""
     converts = isinstance(node.operation, Apply) and node.operation.function == "copy"
     return converts and node.operands[0].dtype == node.dtype
+
+
+def widens(node: Node) -> bool:
+    """Whether it converts its operand to a dtype of more bytes."""
+    converts = isinstance(node.operation, Apply) and node.operation.function == "copy"
+    return converts and node.operands[0].dtype.itemsize < node.dtype.itemsize
 
 
 def is_part(node: Node) -> bool:

@@ -1,26 +1,21 @@
-"""Softmax, layer norm, attention and cross-entropy. The catalog computes them; the tape, their gradients."""
+"""Softmax, norms and cross-entropy. The catalog computes them; the tape, their gradients."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import numpy as np
 
 from wholeprog import kernels
 from wholeprog.dsl.buffers import View
-from wholeprog.dsl.expressions import Expression, Scalar
+from wholeprog.dsl.expressions import Expression
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.errors import PlanError
-from wholeprog.kernels.dtypes import I64, wide
-from wholeprog.kernels.operands import Number
+from wholeprog.kernels.dtypes import I64
 from wholeprog.tensor.calls import from_catalog
-from wholeprog.tensor.conversion import arange, asarray, of_one_dtype, require_flags, weak_kind, widened
-from wholeprog.tensor.elementwise import exp, sqrt, where
+from wholeprog.tensor.conversion import arange, asarray, of_one_dtype, require_number, weak_kind, widened
+from wholeprog.tensor.elementwise import applied, exp, sqrt, where
 from wholeprog.tensor.indexing import checked_index
-from wholeprog.tensor.products import einsum
 from wholeprog.tensor.shapes import checked_axis, moved
 from wholeprog.tensor.tape import Tensor, TensorLike, with_pullback
 from wholeprog.validation import checked_integer
@@ -116,7 +111,7 @@ def _normalized(operation: str, x: TensorLike, given: dict[str, TensorLike], eps
     rows, *others = of_one_dtype(operation, x, *given.values(), least="f")
     affine = dict(zip(given, others, strict=True))
     checked_axis(operation, -1, rows.shape)
-    _require_number(f"{operation}: epsilon", epsilon)
+    require_number(f"{operation}: epsilon", epsilon)
     for name, each in affine.items():
         if each.shape != rows.shape[-1:]:
             raise PlanError(
@@ -145,103 +140,16 @@ def _normalized(operation: str, x: TensorLike, given: dict[str, TensorLike], eps
     return from_catalog(normalize, [rows, *others], rows.shape, pullback)
 
 
-def attention(
-    q: TensorLike,
-    k: TensorLike,
-    v: TensorLike,
-    *,
-    causal: bool = False,
-    scale: Number | None = None,
-    length: Number | None = None,
-    offset: Number = 0,
-    heads_first: bool = True,
+def batch_norm(
+    x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor, bias: Tensor, epsilon: float
 ) -> Tensor:
-    """`softmax(scale * q @ k.T) @ v` for each head, with the operands and options of `kernels.attention`.
+    """With statistics that are given, one for each element of axis 1. It can fold into a convolution."""
 
-    The result is computed without storing the scores. Its gradient stores them.
-    """
-    q, k, v = of_one_dtype("attention", q, k, v, least="f")
-    require_flags("attention", causal=causal, heads_first=heads_first)
-    heads, keys = _heads_and_keys(q, k, v, heads_first)
-    kernels.select("attention", q.dtype, (heads, 1, keys, max(q.shape[-1], v.shape[-1])))  # too deep a head
-    scale = (
-        1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else _require_number("attention: scale", scale)
-    )
-    length = keys if length is None else _integer("attention: length", length, 0, keys)
-    offset = _integer("attention: offset", offset)
+    def derivative(g: Tensor, _: Tensor, *operands: Tensor) -> list[Tensor | None]:
+        x, mean, variance, scale, _, epsilon = operands
+        inverse = 1 / sqrt(variance + epsilon)
+        by_x, by_scale = g * scale * inverse, g * (x - mean) * inverse
+        return [by_x, -by_x, -0.5 * by_scale * scale * inverse * inverse, by_scale, g, None]
 
-    def pullback(gradient: Tensor) -> list[Tensor]:
-        visible = seen = arange(keys) < length
-        if causal:
-            queries = q.shape[-2 if heads_first or q.ndim == 2 else -3]
-            visible = seen & (arange(keys) - arange(queries)[:, None] <= offset)
-            seen = seen & (arange(keys) - (queries - 1) <= offset)
-        split = [_by_heads(each.astype(wide(q.dtype)), k, heads_first) for each in (gradient, q, k, v)]
-        found = _attention_gradients(*split, visible=visible, seen=seen, scale=asarray(scale, wide(q.dtype)))
-        return [_as_given(each, given, heads_first) for each, given in zip(found, (q, k, v), strict=True)]
-
-    function = partial(
-        kernels.attention, causal=causal, scale=scale, length=length, offset=offset, heads_first=heads_first
-    )
-    return from_catalog(function, [q, k, v], q.shape[:-1] + v.shape[-1:], pullback)
-
-
-def _heads_and_keys(q: Tensor, k: Tensor, v: Tensor, heads_first: bool) -> tuple[int, int]:
-    def refuse(other: str, tensor: Tensor, problem: str) -> PlanError:
-        return PlanError(f"attention: k of shape {k.shape} and {other} of shape {tensor.shape} {problem}")
-
-    if k.ndim < 2 or q.ndim != k.ndim:
-        raise refuse("q", q, "must have the same number of axes, and at least (tokens, depth)")
-    if q.shape[:-3] != k.shape[:-3] or q.shape[-1] != k.shape[-1]:
-        raise refuse("q", q, "must agree in batch and depth")
-    if v.shape[:-1] != k.shape[:-1]:
-        raise refuse("v", v, "must agree in all but depth")
-    if k.ndim == 2:
-        return 1, k.shape[0]
-    head_axis, token_axis = (-3, -2) if heads_first else (-2, -3)
-    if not k.shape[head_axis] or q.shape[head_axis] % k.shape[head_axis]:
-        raise refuse("q", q, "do not fit: q's heads must be a multiple of k's")
-    return q.shape[head_axis], k.shape[token_axis]
-
-
-def _by_heads(x: Tensor, k: Tensor, heads_first: bool) -> Tensor:
-    """As (batch and key heads, query heads for each of those, tokens, depth)."""
-    if x.ndim == 2:
-        return x[None, None]
-    if not heads_first:
-        x, k = moved(x, -2, -3), moved(k, -2, -3)
-    return x.reshape(math.prod(k.shape[:-2]), x.shape[-3] // k.shape[-3], *x.shape[-2:])
-
-
-def _as_given(x: Tensor, given: Tensor, heads_first: bool) -> Tensor:
-    """Undoes `_by_heads`."""
-    if heads_first or given.ndim == 2:
-        return x.reshape(given.shape).astype(given.dtype)
-    return moved(x.reshape(moved(given, -2, -3).shape), -2, -3).astype(given.dtype)
-
-
-def _attention_gradients(*tensors: Tensor, visible: Tensor, seen: Tensor, scale: Tensor) -> list[Tensor]:
-    gradient, q, k, v = tensors
-    # Keys that no query sees may be anything, as in a cache that is partly filled, and 0 * NaN is NaN.
-    k, v = (where(seen[:, None], each[:, 0], 0) for each in (k, v))
-    scores = where(visible, einsum("hgqd,hkd->hgqk", q, k) * scale, -math.inf)
-    weights = where(visible, softmax(scores), 0)
-    by_weight = einsum("hgqd,hkd->hgqk", gradient, v)
-    by_score = weights * (by_weight - (weights * by_weight).sum(-1, keepdims=True)) * scale
-    return [
-        einsum("hgqk,hkd->hgqd", by_score, k),
-        einsum("hgqk,hgqd->hkd", by_score, q),
-        einsum("hgqk,hgqd->hkd", weights, gradient),
-    ]
-
-
-def _require_number(what: str, value: Any) -> Any:
-    if isinstance(value, bool) or not isinstance(value, int | float | np.number | Expression):
-        raise PlanError(f"{what} is {value!r}; it must be a number, a wp.Scalar or a table's entry")
-    return float(value) if isinstance(value, np.number) else value
-
-
-def _integer(what: str, value: Any, least: int | None = None, most: int | None = None) -> Number:
-    if isinstance(value, Scalar):
-        return value + 0  # as an expression it suits an argument of any width
-    return value if isinstance(value, Expression) else checked_integer(value, what, least, most)
+    vectors = (each.reshape((-1,) + (1,) * (x.ndim - 2)) for each in (mean, variance, scale, bias))
+    return applied("batch_norm", [x, *vectors, epsilon], derivative, least="f")

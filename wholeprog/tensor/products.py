@@ -6,23 +6,34 @@ from dataclasses import dataclass
 from functools import partial
 from math import prod
 from string import ascii_letters
+from typing import Any
 
 from wholeprog import kernels
+from wholeprog.dtypes import DType
 from wholeprog.errors import PlanError
+from wholeprog.kernels.dtypes import wide
 from wholeprog.kernels.families.einsum import parse_subscripts
 from wholeprog.kernels.families.transpose import strides_of
-from wholeprog.tensor.calls import from_catalog, summable
+from wholeprog.tensor.calls import from_catalog, summable, with_results
 from wholeprog.tensor.conversion import arange, of_one_dtype
+from wholeprog.tensor.dtypes import tensor_dtype
 from wholeprog.tensor.elementwise import where
-from wholeprog.tensor.graph import Product
+from wholeprog.tensor.graph import Lines, Product
 from wholeprog.tensor.shapes import broadcast_to, common_shape, placement, restrided, transpose
 from wholeprog.tensor.tape import Tensor, TensorLike, record, tensor_method, with_pullback
 
 
 @tensor_method
-def matmul(a: TensorLike, b: TensorLike) -> Tensor:
-    """`a @ b` as in numpy: vectors, matrices, and batches of matrices that broadcast."""
+def matmul(a: TensorLike, b: TensorLike, *, dtype: Any = None) -> Tensor:
+    """`a @ b` as in numpy: vectors, matrices, and batches of matrices that broadcast.
+
+    Args:
+        dtype: float32 keeps the sums of 16-bit floats as they are, instead of rounding them.
+    """
     left, right = (summable(each) for each in of_one_dtype("matmul", a, b))
+    dtype = left.dtype if dtype is None else tensor_dtype("matmul", dtype)
+    if dtype not in (left.dtype, wide(left.dtype)):
+        raise PlanError(f"matmul: a product of {left.dtype} cannot be {dtype}; convert it with astype")
     shapes = f"matmul: the shapes {left.shape} and {right.shape}"
     if not left.ndim or not right.ndim:
         raise PlanError(f"{shapes} must each have an axis")
@@ -32,28 +43,47 @@ def matmul(a: TensorLike, b: TensorLike) -> Tensor:
     if right.ndim <= 2:
         rows = left.reshape(prod(left.shape[:-1]), k)
         # The catalog has its vector kernels for a product of one row.
-        product = _product(rows, right) if right.ndim == 2 else _product(right.reshape(1, k), rows.T)
+        product = (
+            _product(rows, right, dtype) if right.ndim == 2 else _product(right.reshape(1, k), rows.T, dtype)
+        )
         return product.reshape(left.shape[:-1] + right.shape[1:])
     try:
         common_shape("matmul", left.shape[:-2], right.shape[:-2])
     except PlanError:
         raise PlanError(f"{shapes} have batches that do not broadcast") from None
-    return einsum("k,...kn->...n" if left.ndim == 1 else "...mk,...kn->...mn", left, right)
+    product = einsum("k,...kn->...n" if left.ndim == 1 else "...mk,...kn->...mn", left, right)
+    if dtype == left.dtype:
+        return product
+    return with_pullback(
+        _batched(left, right, dtype).reshape(product.shape), [product], lambda g: [g.astype(left.dtype)]
+    )
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def _batched(a: Tensor, b: Tensor, dtype: DType) -> Tensor:
+    """Batches of products in a wider dtype than their operands', which einsum does not offer."""
+    a = a.reshape(1, len(a)) if a.ndim == 1 else a
+    batch = common_shape("matmul", a.shape[:-2], b.shape[:-2])
+    operands = [broadcast_to(each, batch + each.shape[-2:]) for each in (a, b)]
+    return with_results(
+        kernels.batched_matmul, operands, [((*batch, a.shape[-2], b.shape[-1]), dtype)], None
+    )[0]
+
+
+def _product(a: Tensor, b: Tensor, dtype: DType) -> Tensor:
     (stored_a, order_a), (stored_b, order_b) = _as_stored(a), _as_stored(b)
-    (m, k), n = a.shape, b.shape[1]
-    operation = Product(m, n, k, transpose_a=order_a == [1, 0], transpose_b=order_b == [1, 0])
+    transpose_a, transpose_b, shape = order_a == [1, 0], order_b == [1, 0], (len(a), b.shape[1])
+    function = partial(kernels.matmul, transpose_a=transpose_a, transpose_b=transpose_b)
+    operation = Product(function, (stored_a.shape, stored_b.shape, shape), Lines(*shape, 1))
 
     def pullback(gradient: Tensor) -> list[Tensor]:
         # The gradient of a transposed operand is made transposed, so that it lies as the operand does.
+        gradient, product = gradient.astype(a.dtype), partial(_product, dtype=a.dtype)
         return [
-            _product(b, gradient.T).T if operation.transpose_a else _product(gradient, b.T),
-            _product(gradient.T, a).T if operation.transpose_b else _product(a.T, gradient),
+            product(b, gradient.T).T if transpose_a else product(gradient, b.T),
+            product(gradient.T, a).T if transpose_b else product(a.T, gradient),
         ]
 
-    return with_pullback(record(operation, [stored_a, stored_b], (m, n), a.dtype, None), [a, b], pullback)
+    return with_pullback(record(operation, [stored_a, stored_b], shape, dtype, None), [a, b], pullback)
 
 
 def _as_stored(x: Tensor) -> tuple[Tensor, list[int]]:

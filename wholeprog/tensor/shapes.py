@@ -178,7 +178,13 @@ def broadcast(operation: str, x: Tensor, shape: Shape) -> Tensor:
     spread = [axis for axis, own in enumerate(lengths) if own != shape[axis]]
     own_strides = [0] * added + list(placement(x).strides)
     strides = (0 if axis in spread else stride for axis, stride in enumerate(own_strides))
-    return restrided(x, shape, strides, lambda gradient: [gradient.sum(spread).reshape(x.shape)])
+    return restrided(x, shape, strides, lambda gradient: [summed_to(gradient, x.shape)])
+
+
+def summed_to(x: Tensor, shape: Shape) -> Tensor:
+    """The gradient of broadcasting from `shape`."""
+    lengths = (1,) * (x.ndim - len(shape)) + shape
+    return x.sum([axis for axis, own in enumerate(lengths) if own != x.shape[axis]]).reshape(shape)
 
 
 def window(x: Tensor, starts: Sequence[Offset], shape: Shape) -> Tensor:

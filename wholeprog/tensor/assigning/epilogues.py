@@ -1,4 +1,4 @@
-"""Folds a bias and an activation into the matrix product before them."""
+"""Folds what follows a matrix product or a convolution into its launch."""
 
 from __future__ import annotations
 
@@ -6,9 +6,23 @@ from collections import Counter
 from dataclasses import replace
 
 from wholeprog.dtypes import is_float
-from wholeprog.kernels.dtypes import wide
+from wholeprog.kernels.dtypes import HALVES
 from wholeprog.kernels.families.epilogue import ACTIVATIONS
-from wholeprog.tensor.graph import Apply, Call, Node, Product, Read, Strided, is_copy, needed_nodes
+from wholeprog.tensor.graph import (
+    IN_MEMORY,
+    Apply,
+    Call,
+    Node,
+    Number,
+    Product,
+    Read,
+    Strided,
+    is_copy,
+    needed_nodes,
+    widens,
+)
+
+_NORMALIZATION = ("mean", "variance", "scale", "bias")  # the operands of batch_norm, before its epsilon
 
 
 def with_epilogues(results: list[Node]) -> list[Node]:
@@ -18,34 +32,67 @@ def with_epilogues(results: list[Node]) -> list[Node]:
     rewritten: dict[Node, Node] = {}
     for node in nodes:
         rebuilt = replace(node, operands=tuple(rewritten[operand] for operand in node.operands))
-        private = [place for place, operand in enumerate(node.operands) if readers[operand] == 1]
-        rewritten[node] = next(filter(None, (_folded(rebuilt, place) for place in private)), rebuilt)
+        shared = [readers[operand] > 1 for operand in node.operands]
+        folded = (_folded(rebuilt, place, shared) for place in range(len(shared)) if not shared[place])
+        rewritten[node] = next(filter(None, folded), rebuilt)
     return [rewritten[result] for result in results]
 
 
-def _folded(node: Node, place: int) -> Node | None:
+def _folded(node: Node, place: int, shared: list[bool]) -> Node | None:
     """The product that is this operand of `node`, with `node` as its epilogue; None if it cannot be."""
     source = node.operands[place]
     product = source.operation
     if is_copy(node) and isinstance(product, Call | Product):
         return source  # The call can write straight to where the copy was wanted.
-    if not isinstance(node.operation, Apply) or not isinstance(product, Product) or product.activation:
+    if not isinstance(node.operation, Apply) or not isinstance(product, Product) or source.dtype in HALVES:
+        return None  # A 16-bit epilogue would skip a rounding, so results would depend on what was folded.
+    function, others = node.operation.function, node.operands[:place] + node.operands[place + 1 :]
+    if function == "copy" and node.dtype == source.operands[0].dtype:
+        return replace(source, dtype=node.dtype)
+    if product.activation:
         return None
-    if node.dtype != wide(node.dtype):
-        return None  # the epilogue would skip a rounding, and so results would depend on what was folded
-    if node.operation.function in ACTIVATIONS and is_float(node.dtype):
-        return replace(source, operation=replace(product, activation=node.operation.function))
-    if node.operation.function == "add" and len(source.operands) == 2:
-        bias = _one_for_each_column(node.operands[1 - place], product)
-        return bias and replace(source, operands=(*source.operands, bias))
-    return None
+    if function in ACTIVATIONS and is_float(node.dtype):
+        return replace(source, operation=replace(product, activation=function))
+    if function == "batch_norm" and product.normalizes and not product.epilogue and place == 0:
+        *vectors, epsilon = others
+        if isinstance(epsilon.operation, Number):
+            normalizing = replace(source, operation=replace(product, epsilon=epsilon.operation.value))
+            return _extended(
+                normalizing,
+                {
+                    name: _for_each_channel(each, source)
+                    for name, each in zip(_NORMALIZATION, vectors, strict=True)
+                },
+            )
+    if function != "add" or "residual" in product.epilogue:
+        return None
+    if "bias" not in product.epilogue and (bias := _for_each_channel(others[0], source)):
+        return _extended(source, {"bias": bias})
+    # Any other addend would have to be stored for the product to read it.
+    stored = isinstance(others[0].operation, IN_MEMORY) or (
+        shared[1 - place] and isinstance(others[0].operation, Apply)
+    )
+    return _extended(source, {"residual": others[0]}) if stored else None
 
 
-def _one_for_each_column(addend: Node, product: Product) -> Node | None:
-    """The bias that `addend` repeats for each row, if it is in memory already."""
-    rows = addend.operation
-    repeats = isinstance(rows, Strided) and rows.merged_axes == [(product.n, 1), (product.m, 0)]
+def _extended(source: Node, operands: dict[str, Node | None]) -> Node | None:
+    found = [each for each in operands.values() if each]
+    if len(found) < len(operands):
+        return None
+    assert isinstance(source.operation, Product)
+    operation = replace(source.operation, epilogue=(*source.operation.epilogue, *operands))
+    return replace(source, operation=operation, operands=(*source.operands, *found))
+
+
+def _for_each_channel(addend: Node, product: Node) -> Node | None:
+    """The vector that `addend` repeats over all but the product's channels, if it is in memory already."""
+    assert isinstance(product.operation, Product)
+    channels, rows = product.operation.channels, addend.operation
+    spread = Strided((channels.outer, channels.length, channels.inner), (0, 1, 0), 0)
+    repeats = isinstance(rows, Strided) and rows.merged_axes == spread.merged_axes
     row, offset = (addend.operands[0], rows.offset) if isinstance(rows, Strided) and repeats else (addend, 0)
-    if not isinstance(row.operation, Read) or not (repeats or product.m == 1):
+    if widens(row) and row.operands[0].dtype == product.operands[0].dtype:
+        row = row.operands[0]
+    if not isinstance(row.operation, Read) or not (repeats or channels.count == 1):
         return None
-    return Node(Read(row.operation.view[offset : offset + product.n]), (), product.n, row.dtype)
+    return Node(Read(row.operation.view[offset : offset + channels.length]), (), channels.length, row.dtype)

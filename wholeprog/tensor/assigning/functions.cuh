@@ -125,6 +125,10 @@ template <class T> INLINE T silu(T x) { return activate(x, SILU); }
 template <class T> INLINE T gelu(T x) { return activate(x, GELU); }
 template <class T> INLINE T gelu_tanh(T x) { return activate(x, GELU_TANH); }
 
+template <class T> INLINE T batch_norm(T x, T mean, T variance, T scale, T bias, T epsilon) {
+    return (x - mean) / ::sqrt(variance + epsilon) * scale + bias;
+}
+
 template <class T> INLINE bool less(T a, T b) { return a < b; }
 template <class T> INLINE bool less_equal(T a, T b) { return a <= b; }
 template <class T> INLINE bool greater(T a, T b) { return a > b; }

@@ -17,19 +17,18 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from wholeprog.tensor.graph import (
+    IN_MEMORY,
     Apply,
-    Call,
     Further,
     Gather,
     Iota,
     Node,
     Number,
-    Product,
-    Read,
     Reduce,
     Strided,
     Window,
     is_part,
+    widens,
 )
 
 # Half of the 4 KiB that a kernel's arguments may fill. It also bounds how long a kernel takes to compile.
@@ -38,7 +37,6 @@ _POINTER_BYTES = 8
 _AXIS_BYTES = 32  # a divisor, a stride, a start and a length, with their padding
 _REDUCTION_BYTES = 128  # far more than its arguments, since each loop repeats the code before it
 _MOST_RECOMPUTATIONS = 4
-_IN_MEMORY = Read | Call | Further | Product
 
 
 @dataclass(eq=False)
@@ -95,7 +93,7 @@ class Fusion:
         self._reads_memory: set[Node] = set()
         self._reduced_by: dict[Node, Reduce] = {}  # for the nodes that hold a value for each line
         for node in nodes:
-            if isinstance(node.operation, _IN_MEMORY) or self._reads_memory.intersection(node.operands):
+            if isinstance(node.operation, IN_MEMORY) or self._reads_memory.intersection(node.operands):
                 self._reads_memory.add(node)
             if isinstance(node.operation, Reduce):
                 self._reduced_by[node] = node.operation
@@ -115,10 +113,10 @@ class Fusion:
         )
         due = self._due.get(node)
         before_all = max([due or 0, *(place.group.depth + 1 for place in places)])
-        if isinstance(node.operation, _IN_MEMORY):
+        if isinstance(node.operation, IN_MEMORY):
             self._keep(node, operands_due=before_all + (not isinstance(node.operation, Further)))
             _merge_alike([place.group for place in places])
-        elif is_part(node) and (due is not None or isinstance(node.operands[0].operation, _IN_MEMORY)):
+        elif is_part(node) and (due is not None or isinstance(node.operands[0].operation, IN_MEMORY)):
             self._keep(node, operands_due=before_all)
             self._places[node.operands[0]] += [_Place(group, (*path, (node, 0))) for group, path in places]
         elif due is None and self._inlines(node, places):
@@ -184,11 +182,7 @@ class Fusion:
 
 def _widens_memory(node: Node) -> bool:
     """Whether it converts what is in memory to a wider dtype, which is cheaper to do again than to store."""
-    converts = isinstance(node.operation, Apply) and node.operation.function == "copy"
-    source = node.operands[0]
-    return (
-        converts and isinstance(source.operation, _IN_MEMORY) and source.dtype.itemsize < node.dtype.itemsize
-    )
+    return widens(node) and isinstance(node.operands[0].operation, IN_MEMORY)
 
 
 def _merge_alike(readers: list[Group]) -> None:
