@@ -115,6 +115,17 @@ CASES = {
         lambda m, *qkv: m.attention(*qkv, causal=True, offset=2, length=4, heads_first=False),
         [(3, 4, 5), (7, 2, 5), (7, 2, 3)],
     ),
+    "attention_masked": Case(
+        lambda m, q, k, v, bias, mask: m.attention(q, m.flip(k, (0,)), v[..., :3], mask=mask > 0, bias=bias),
+        [(2, 3, 5), (2, 6, 5), (2, 6, 5), (3, 6)],
+        [ROWS],
+    ),
+    "convolution": Case(
+        lambda m, x, w, b: m.relu(m.convolution(x, w, b, stride=(2, 1), padding=1, groups=2)),
+        [(2, 4, 5, 3), (6, 2, 3, 2), (6,)],
+    ),
+    "pooling": Case(lambda m, x: m.max_pool(x, 2) * m.average_pool(x, 2), [(2, 3, 4, 6)]),
+    "resample": Case(lambda m, x: m.resample(x, (8, 12)), [(2, 3, 4, 6)]),
     "cross_entropy": Case(lambda m, a, labels: m.cross_entropy(3 * a, labels), [(6, 5)], [ROWS]),
     "cross_entropy_ignoring": Case(
         lambda m, a, labels: m.cross_entropy(a, labels, ignore_index=4), [(6, 5)], [ROWS]
@@ -152,17 +163,30 @@ def _visible(queries, keys, causal, length, offset):
     return (key < (keys if length is None else length)) & ((key <= query + offset) | (not causal))
 
 
-def _numpy_attention(q, k, v, causal=False, scale=None, length=None, offset=0, heads_first=True):
+def _numpy_attention(
+    q, k, v, causal=False, scale=None, length=None, offset=0, heads_first=True, mask=True, bias=0
+):
     if not heads_first:
         turned = (each.swapaxes(-2, -3) for each in (q, k, v))
         return _numpy_attention(*turned, causal, scale, length, offset).swapaxes(-2, -3)
     if q.ndim > 2:
         k, v = (np.repeat(each, q.shape[-3] // k.shape[-3], -3) for each in (k, v))
-    scores = q @ k.swapaxes(-1, -2) * (scale or q.shape[-1] ** -0.5)
-    return (
-        special.softmax(np.where(_visible(*scores.shape[-2:], causal, length, offset), scores, -np.inf), -1)
-        @ v
+    scores = q @ k.swapaxes(-1, -2) * (scale or q.shape[-1] ** -0.5) + bias
+    visible = _visible(*scores.shape[-2:], causal, length, offset) & mask
+    return special.softmax(np.where(visible, scores, -np.inf), -1) @ v
+
+
+def _numpy_convolution(x, weight, bias, stride, padding, groups):
+    padded = np.pad(x, [(0, 0), (0, 0), (padding, padding), (padding, padding)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, weight.shape[2:], (2, 3))
+    pairs = zip(
+        np.split(windows[:, :, :: stride[0], :: stride[1]], groups, 1), np.split(weight, groups), strict=True
     )
+    return np.concatenate([np.einsum("nchwij,ocij->nohw", *pair) for pair in pairs], 1) + bias[:, None, None]
+
+
+def _numpy_pool(function):
+    return lambda x, side: function(x.reshape(*x.shape[:2], -1, side, x.shape[3] // side, side), (3, 5))
 
 
 def _numpy_gelu(x, approximate=False):
@@ -205,6 +229,10 @@ NUMPY = SimpleNamespace(
     | {
         "attention": _numpy_attention,
         "cross_entropy": _numpy_cross_entropy,
+        "average_pool": _numpy_pool(np.mean),
+        "convolution": _numpy_convolution,
+        "max_pool": _numpy_pool(np.max),
+        "resample": lambda x, size: x.repeat(size[0] // x.shape[2], 2).repeat(size[1] // x.shape[3], 3),
         "erfc": special.erfc,
         "erfinv": special.erfinv,
         "put_along_axis": _numpy_put_along_axis,
@@ -232,11 +260,14 @@ def pytorch():
     import torch
     from torch.nn import functional
 
-    def attention(q, k, v, causal=False, scale=None, length=None, offset=0, heads_first=True):
+    def attention(
+        q, k, v, causal=False, scale=None, length=None, offset=0, heads_first=True, mask=True, bias=None
+    ):
         if not heads_first:
             turned = (each.transpose(-2, -3) for each in (q, k, v))
             return attention(*turned, causal, scale, length, offset).transpose(-2, -3)
-        mask = torch.tensor(_visible(q.shape[-2], k.shape[-2], causal, length, offset))
+        mask = torch.tensor(_visible(q.shape[-2], k.shape[-2], causal, length, offset)) & mask
+        mask = mask if bias is None else bias.masked_fill(~mask, -math.inf)
         return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.ndim > 2)
 
     def pad(x, widths, constant_values=0):
@@ -257,6 +288,10 @@ def pytorch():
             "log_softmax": lambda x, axis=-1: functional.log_softmax(x, axis),
             "max": torch.amax,
             "min": torch.amin,
+            "average_pool": functional.avg_pool2d,
+            "convolution": functional.conv2d,
+            "max_pool": functional.max_pool2d,
+            "resample": functional.interpolate,
             "pad": pad,
             "put_along_axis": lambda x, indices, values, axis: x.scatter(axis, indices, values),
             "rint": torch.round,

@@ -133,7 +133,7 @@ class _Attention:
         found = list(self._launched(kernels.attention_gradient, reads, writes))
         if (bias := self.tensors.get("bias")) is not None:
             # This call is separate so that it is dead work, and no scores are stored, for a constant bias.
-            writes["bias_gradient"] = self.scores, bias.dtype
+            writes = {**writes, "bias_gradient": (self.scores, bias.dtype)}
             found.append(summed_to(self._launched(kernels.attention_gradient, reads, writes)[-1], bias.shape))
 
         def first_order(position: int, gradient: Tensor, *inputs: Tensor) -> Tensor:

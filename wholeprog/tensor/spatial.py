@@ -89,7 +89,7 @@ def convolution(
 
 @dataclass(frozen=True)
 class _Convolution:
-    """A convolution and its two gradients. Each is linear in both operands, with the others as its gradients."""
+    """A convolution and its two gradients. Each of the three has the other two as its gradients."""
 
     options: dict[str, Any]
     x: Shape

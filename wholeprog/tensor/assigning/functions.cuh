@@ -26,7 +26,6 @@ template <class T> INLINE T add(T a, T b) { return wrapping(a) + wrapping(b); }
 template <class T> INLINE T subtract(T a, T b) { return wrapping(a) - wrapping(b); }
 template <class T> INLINE T multiply(T a, T b) { return wrapping(a) * wrapping(b); }
 template <class T> INLINE T divide(T a, T b) { return a / b; }
-template <class T> INLINE T power(T a, T b) { return ::pow(a, b); }
 template <class T> INLINE T negative(T x) { return -wrapping(x); }
 template <class T> INLINE T maximum(T a, T b) { return Max::apply(a, b); }
 template <class T> INLINE T minimum(T a, T b) { return Min::apply(a, b); }
@@ -61,6 +60,18 @@ template <class T> INLINE bool is_minus_one(T x) { return T(-1) < T(1) && x == T
 
 // Whether C++'s remainder has the wrong sign, because its quotient was rounded up.
 template <class T> INLINE bool rounded_up(T rest, T b) { return rest != 0 && (rest > 0) != (b > 0); }
+
+// A negative power of an integer is its true value, cut to an integer.
+template <class T> INLINE T power(T a, T b) {
+    if constexpr (IS_FLOAT<T>) return ::pow(a, b);
+    else {
+        if (b < T(1) && b != 0 && a != 1 && !is_minus_one(a)) return 0;
+        T result = 1;
+        for (auto bits = wrapping(b); bits; bits >>= 1, a = multiply(a, a))
+            if (bits & 1) result = multiply(result, a);
+        return result;
+    }
+}
 
 template <class T> INLINE T fmod(T a, T b) {
     if constexpr (IS_FLOAT<T>) return ::fmod(a, b);

@@ -13,9 +13,11 @@ results, so work before a reduction joins the kernel, and so does work on the re
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from wholeprog.dsl.expressions import as_sum
 from wholeprog.tensor.graph import (
     IN_MEMORY,
     Apply,
@@ -75,7 +77,7 @@ class _Place(NamedTuple):
     """Where a node is evaluated: `path` rearranges it into the thread's own element, or its own line."""
 
     group: Group
-    path: tuple[tuple[Node, int], ...] = ()
+    path: tuple[Hashable, ...] = ()
 
 
 class Fusion:
@@ -118,7 +120,9 @@ class Fusion:
             _merge_alike([place.group for place in places])
         elif is_part(node) and (due is not None or isinstance(node.operands[0].operation, IN_MEMORY)):
             self._keep(node, operands_due=before_all)
-            self._places[node.operands[0]] += [_Place(group, (*path, (node, 0))) for group, path in places]
+            self._places[node.operands[0]] += [
+                _Place(group, (*path, _step(node, 0))) for group, path in places
+            ]
         elif due is None and self._inlines(node, places):
             self._evaluate(node, places)
         else:
@@ -168,7 +172,7 @@ class Fusion:
             group.cost += _cost(node) if node.operands else 0  # its reader has paid for its argument
             spreads = not path and self._spreads_along_lines(node, group)
             for position, operand in enumerate(node.operands):
-                step = () if spreads or _keeps_position(node, position) else ((node, position),)
+                step = () if spreads or _keeps_position(node, position) else (_step(node, position),)
                 self._places[operand].append(_Place(group, path + step))
 
     def _spreads_along_lines(self, node: Node, group: Group) -> bool:
@@ -194,6 +198,13 @@ def _merge_alike(readers: list[Group]) -> None:
         )
         if first is not reader and first.cost + reader.cost <= _ARGUMENT_BYTES:
             first.absorb(reader)
+
+
+def _step(node: Node, operand: int) -> Hashable:
+    """How the node rearranges this operand. Equal strides are one way, whichever nodes take it."""
+    if isinstance(node.operation, Strided):
+        return *node.operation.merged_axes, as_sum(node.operation.offset)
+    return node, operand
 
 
 def _keeps_position(node: Node, operand: int) -> bool:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from wholeprog.dsl.buffers import View
+from wholeprog.dsl.expressions import as_sum
 from wholeprog.dsl.module import Kernel, compile
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.dtypes import cxx_name
@@ -73,7 +74,7 @@ class FusedKernel:
 
     @property
     def name(self) -> str:
-        operations = [each for each in self._operations if each != "copy"] or [*self._operations] or ["fill"]
+        operations = [each for each in self._operations if each != "copy"] or ["copy"]
         named = operations[-_NAMED_OPERATIONS:] if self.loads else ["fill"]
         return "_".join(["reduce" if self._lines else "fused", *named])
 
@@ -236,7 +237,7 @@ class FusedKernel:
             self._scaled(each, stride) for each, (_, stride) in zip(coordinates, axes, strict=True) if stride
         ]
         if not is_zero(operation.offset):
-            terms.append(self._parameter("unsigned", "offset", operation.offset, node))
+            terms.append(self._parameter("unsigned", "offset", operation.offset, as_sum(operation.offset)))
         return self._variable("unsigned", " + ".join(terms)) if terms else "0"
 
     def _windowed(self, node: Node, operation: Window, position: str) -> tuple[str, str]:
