@@ -18,9 +18,13 @@ def values(x):
     return x._view.declaration.contents
 
 
+def temporary_bytes(schedule):
+    storages = wp.Plan(schedule).realize("sm_86").description.storages
+    return sum(each.size for each in storages if each.name == "<temporaries>")
+
+
 def temporaries(*tensors):
-    buffers = wp.Plan(wt.assign(outputs_for(tensors))).bind("sm_86").buffers
-    return [each.nbytes for each in buffers if each.name.startswith("temporary")]
+    return temporary_bytes(wt.assign(outputs_for(tensors)))
 
 
 def test_a_chain_of_elementwise_operations_and_gathers_is_one_kernel():
@@ -28,7 +32,7 @@ def test_a_chain_of_elementwise_operations_and_gathers_is_one_kernel():
     chosen = wt.exp(x)[wt.asarray(buffer("picks", picks))] * wt.tanh(row)
     result = wt.pad(chosen * wt.sigmoid(chosen), ((1, 0), (0, -1))).T + wt.arange(5)
     assert launches(result) == 1
-    assert temporaries(result) == []
+    assert temporaries(result) == 0
 
     chosen = np.exp(values(x))[picks] * np.tanh(values(row))
     expected = np.pad(chosen / (1 + np.exp(-chosen)), ((1, 0), (0, 0)))[:, :-1].T + np.arange(5)
@@ -59,8 +63,27 @@ def test_a_long_chain_needs_two_temporaries():
     x = w = wt.asarray(buffer("w", weights))
     for _ in range(20):
         x, expected = wt.tanh(x @ w), np.tanh(expected @ weights)
-    assert temporaries(x) == [8 * 8 * 4] * 2
+    assert temporaries(x) == 2 * 8 * 8 * 4
     np.testing.assert_allclose(evaluate(x, check=True)[0], expected, atol=1e-5)
+
+
+def test_assignments_share_their_temporaries():
+    x, w = wp.Buffer("x", np.float32, (512, 512)), wp.Buffer("w", np.float32, (512, 512))
+    steps = [wt.assign({x: wt.softmax(wt.matmul(x, w)) @ w}) for _ in range(24)]
+    assert temporary_bytes(wp.sequence(steps)) == temporary_bytes(steps[0]) == 2 * x.nbytes
+    chain = wt.asarray(x)
+    for _ in range(10):
+        chain = chain @ w
+    step = wt.assign({x: chain})
+    assert temporary_bytes(step + step) == 2 * x.nbytes
+
+
+def test_graph_dispatch_needs_no_other_promise():
+    x = tensor("x", 4, 40, 40)
+    rows = wp.sequence(wt.assign({x._view[n]: wt.tanh(x[n] @ x[n]).T + x[n].sum(0)}) for n in range(4))
+    found = wp.run(wp.Plan(rows).realize("sm_86", dispatch="graph"), check=True)["x"]
+    expected = np.tanh(values(x) @ values(x)).swapaxes(1, 2) + values(x).sum(1, keepdims=True)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 def test_transposes_slices_and_epilogues_of_a_product_launch_nothing():
@@ -75,7 +98,7 @@ def test_transposes_slices_and_epilogues_of_a_product_launch_nothing():
 def test_pieces_are_computed_where_they_are_joined():
     a, b = tensor("a", 3, 4), tensor("b", 5, 4)
     joined = wt.concatenate([a + 1, b + 1])
-    assert (launches(joined), temporaries(joined)) == (2, [])
+    assert (launches(joined), temporaries(joined)) == (2, 0)
 
 
 def test_updates_happen_in_place_where_that_is_safe():

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from wholeprog.dsl.algebra import Sum
-from wholeprog.dsl.expressions import as_sum, simplest
 from wholeprog.dtypes import DType
 from wholeprog.kernels.dtypes import I64
+from wholeprog.plan.algebra import Sum
+from wholeprog.plan.expressions import as_sum, simplest
 from wholeprog.tensor.conversion import zeros
 from wholeprog.tensor.elementwise import add
 from wholeprog.tensor.graph import Shape

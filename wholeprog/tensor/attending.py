@@ -9,12 +9,12 @@ from typing import Any
 
 from wholeprog import kernels
 from wholeprog.dsl.buffers import View
-from wholeprog.dsl.expressions import Expression, Scalar
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.dtypes import DType
 from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import BOOL, I32, I64, wide
 from wholeprog.kernels.operands import Number
+from wholeprog.plan.expressions import Expression, Scalar
 from wholeprog.tensor.calls import with_results
 from wholeprog.tensor.conversion import (
     arange,

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from wholeprog.dsl.buffers import View, scratch
-from wholeprog.dsl.expressions import Expression, Scalar, TableEntry
 from wholeprog.dtypes import DType, is_float
 from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import F32, I32, I64, wide
 from wholeprog.plan.declarations import checked_shape
+from wholeprog.plan.expressions import Expression, Scalar, TableEntry
 from wholeprog.plan.values import as_array, converted
 from wholeprog.tensor.dtypes import DEFAULTS, kind_of, promoted, tensor_dtype
 from wholeprog.tensor.graph import Apply, Iota, Node, Read, number

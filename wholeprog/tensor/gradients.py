@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from wholeprog.dsl.algebra import Sum
 from wholeprog.dsl.buffers import View
-from wholeprog.dsl.expressions import as_sum, simplest
 from wholeprog.dtypes import is_float
 from wholeprog.errors import PlanError
+from wholeprog.plan.algebra import Sum
+from wholeprog.plan.expressions import as_sum, simplest
 from wholeprog.tensor.accumulation import accumulated
 from wholeprog.tensor.conversion import asarray, ones, operand
 from wholeprog.tensor.graph import Offset, inputs_first

@@ -12,9 +12,9 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from wholeprog.dsl.buffers import View
-from wholeprog.dsl.expressions import Expression
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.dtypes import DType
+from wholeprog.plan.expressions import Expression
 from wholeprog.tensor.names import current_name
 
 Shape: TypeAlias = tuple[int, ...]

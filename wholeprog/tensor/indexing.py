@@ -15,10 +15,10 @@ import numpy as np
 
 from wholeprog import kernels
 from wholeprog.dsl.buffers import View
-from wholeprog.dsl.expressions import Expression, Scalar, as_sum, required_range, simplest
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import I32, I64, INDICES
+from wholeprog.plan.expressions import Expression, Scalar, as_sum, required_range, simplest
 from wholeprog.tensor.calls import summable
 from wholeprog.tensor.conversion import (
     arange,

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from wholeprog.dsl.expressions import Expression
 from wholeprog.dsl.schedule import sequence
 from wholeprog.errors import PlanError
+from wholeprog.plan.expressions import Expression
 from wholeprog.tensor.conversion import arange, of_one_dtype, operand
 from wholeprog.tensor.elementwise import where
 from wholeprog.tensor.graph import Call, Node, Shape, copy_of

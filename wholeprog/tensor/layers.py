@@ -8,10 +8,10 @@ import numpy as np
 
 from wholeprog import kernels
 from wholeprog.dsl.buffers import View
-from wholeprog.dsl.expressions import Expression
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import I64
+from wholeprog.plan.expressions import Expression
 from wholeprog.tensor.calls import from_catalog
 from wholeprog.tensor.conversion import arange, asarray, of_one_dtype, require_number, weak_kind, widened
 from wholeprog.tensor.elementwise import applied, exp, sqrt, where

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
-from wholeprog.dsl.schedule import Schedule
 from wholeprog.validation import checked_identity
 
 _current: ContextVar[str | None] = ContextVar("name", default=None)
@@ -29,8 +28,3 @@ def recording_as(name: str | None) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
-
-
-def renamed(schedule: Schedule, name: str | None) -> Schedule:
-    """A copy, since a user's `call` may return launches that stand elsewhere too."""
-    return schedule if name is None else schedule.renamed(name)

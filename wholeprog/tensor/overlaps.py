@@ -8,9 +8,9 @@ from collections.abc import Hashable, Iterable, Iterator
 from operator import itemgetter
 from typing import Generic, TypeVar
 
-from wholeprog.dsl.algebra import Sum
 from wholeprog.dsl.buffers import View
-from wholeprog.dsl.expressions import as_sum
+from wholeprog.plan.algebra import Sum
+from wholeprog.plan.expressions import as_sum
 
 _Item = TypeVar("_Item")
 _START = itemgetter(0)

@@ -10,11 +10,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from wholeprog.dsl.buffers import View, scratch
-from wholeprog.dsl.expressions import Expression, table
 from wholeprog.dsl.schedule import Schedule, repeat, sequence
+from wholeprog.dsl.transfers import fill
 from wholeprog.dtypes import is_float
 from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import wide
+from wholeprog.plan.expressions import Expression, table
 from wholeprog.tensor.assigning.assignment import assign
 from wholeprog.tensor.conversion import asarray, operand, weak_kind
 from wholeprog.tensor.elementwise import sqrt
@@ -174,5 +175,5 @@ def train(
             raise PlanError(f"train: the optimizer assigns {twice[0]!r}, and so does the loss")
         return assign({**others, **updates})
 
-    reset = sequence(assign({buffer: 0}) for state in states for buffer in state)
+    reset = sequence(fill(buffer, 0) for state in states for buffer in state)
     return reset + repeat(len(losses), one_step)

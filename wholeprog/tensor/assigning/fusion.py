@@ -17,7 +17,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from wholeprog.dsl.expressions import as_sum
+from wholeprog.plan.expressions import as_sum
 from wholeprog.tensor.graph import (
     IN_MEMORY,
     Apply,

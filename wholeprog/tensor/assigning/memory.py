@@ -1,14 +1,13 @@
-"""Gives each node its address: a destination if that is safe, or else a temporary that others use in turn."""
+"""Gives each node its address: a destination if that is safe, or else a temporary."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
 import numpy as np
 
-from wholeprog.dsl.buffers import View, scratch
+from wholeprog.dsl.buffers import View, temporary
 from wholeprog.tensor.assigning.steps import Step, in_order
 from wholeprog.tensor.graph import Call, Node, Offset, Read, Strided, inputs_first, is_part
 from wholeprog.tensor.overlaps import Overlaps
@@ -63,37 +62,32 @@ class Memory:
                         yield result, writer, reader
 
     def _give_temporaries(self) -> None:
-        """A node takes a free temporary when it is first written, and frees it after it is last read."""
-        last_use: dict[Node, int] = {}
-        for turn, step in enumerate(self.steps):
-            last_use |= dict.fromkeys(map(self._owner, [*step.writes, *step.reads]), turn)
-        last_use |= dict.fromkeys(self.displaced, len(self.steps))
+        """The planner shares memory among all of a plan's temporaries, each from its first use to its last.
 
-        sizes: list[int] = []
-        free: list[int] = []
-        taken: dict[Node, int] = {}
-        freed_after: dict[int, list[int]] = defaultdict(list)
-        for turn, step in enumerate(self.steps):
+        That would keep every one alive in a schedule that stands in a plan twice. So a temporary is also
+        handed on here, but only to steps that wait for its last reader anyway.
+        """
+        last_use = {self._owner(node): step for step in self.steps for node in (*step.writes, *step.reads)}
+        for node in self.displaced:
+            del last_use[node]
+        taken: dict[Node, View] = {}
+        spare_after: dict[Node, dict[int, list[View]]] = {}  # by what the step that left them wrote, and size
+        for step in self.steps:
+            inherited = [spare_after.pop(self._owner(node), {}) for node in step.reads]
+            spare = max(inherited, key=len, default={})
+            for size, views in (each for other in inherited if other is not spare for each in other.items()):
+                spare.setdefault(size, []).extend(views)
             for node in map(self._owner, step.writes):
-                if node not in self._homes and node not in taken:
-                    taken[node] = _take(free, sizes, node.size * node.dtype.itemsize)
-                    freed_after[last_use[node]].append(taken[node])
-            free += freed_after[turn]
-
-        temporaries = [scratch(np.uint8, size, "temporary") for size in sizes]
-        for node, slot in taken.items():
-            self._homes[node] = temporaries[slot][: node.size * node.dtype.itemsize].view(node.dtype)
-
-
-def _take(free: list[int], sizes: list[int], wanted: int) -> int:
-    """The smallest free temporary that is large enough; else the largest, enlarged; else a new one."""
-    if not free:
-        sizes.append(wanted)
-        return len(sizes) - 1
-    slot = min(free, key=lambda each: (sizes[each] < wanted, abs(sizes[each] - wanted)))
-    free.remove(slot)
-    sizes[slot] = max(sizes[slot], wanted)
-    return slot
+                if node not in self._homes:
+                    size = node.size * node.dtype.itemsize
+                    taken[node] = (
+                        spare[size].pop() if spare.get(size) else temporary(np.uint8, size, "temporary")
+                    )
+                    self._homes[node] = taken[node].view(node.dtype)
+            for node in map(self._owner, step.reads):
+                if node in taken and last_use.get(node) is step:
+                    spare.setdefault(taken[node].nbytes, []).append(taken.pop(node))
+            spare_after[self._owner(step.writes[-1])] = spare
 
 
 def _outermost(parents: dict[Node, tuple[Node, Offset]]) -> dict[Node, tuple[Node, Offset]]:

@@ -14,8 +14,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from wholeprog.dsl.buffers import View
-from wholeprog.dsl.expressions import as_sum
+from wholeprog.dsl.buffers import View, reads, writes
 from wholeprog.dsl.module import Kernel, compile
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.dtypes import cxx_name
@@ -23,6 +22,7 @@ from wholeprog.encoding.targets import WARP_SIZE, round_up
 from wholeprog.kernels.dtypes import wide
 from wholeprog.kernels.families.transpose import strides_of
 from wholeprog.kernels.variants import THREADS, blocks, prelude, source_text
+from wholeprog.plan.expressions import as_sum
 from wholeprog.tensor.graph import Apply, Gather, Iota, Node, Number, Read, Reduce, Strided, Window, is_zero
 
 _OWN = "i"  # the position of a thread's own element
@@ -85,7 +85,10 @@ class FusedKernel:
         return "\n    ".join([heading, *self._body.statements]) + "\n}\n"
 
     def launch(self, view_of: Callable[[Node], View]) -> Schedule:
-        arguments = (view_of(each) if isinstance(each, Node) else each for each in self._arguments)
+        promises = dict.fromkeys(self.loads, reads) | dict.fromkeys(self._stored, writes)
+        arguments = (
+            promises[each](view_of(each)) if isinstance(each, Node) else each for each in self._arguments
+        )
         teams = self._lines.count if self._lines else self._size
         threads = min(THREADS, round_up(teams * self._lanes, WARP_SIZE))
         kernel = _compiled(self.text, self.name)
@@ -171,7 +174,7 @@ class FusedKernel:
         key: Hashable = node
         if isinstance(node.operation, Read):
             view = node.operation.view
-            key = (view.buffer, view.start, view.dtype, view.requirements)
+            key = (view.buffer, view.start, view.size, view.dtype, view.requirements)
         pointer = self._parameter(f"const {cxx_name(node.dtype)}*", "in", node, key)
         return self._variable(cxx_name(node.dtype), f"{pointer}[{position}]")
 

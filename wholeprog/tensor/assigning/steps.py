@@ -12,7 +12,6 @@ from wholeprog.dsl.schedule import Schedule, sequence
 from wholeprog.tensor.assigning.fusion import Fusion
 from wholeprog.tensor.assigning.source import FusedKernel
 from wholeprog.tensor.graph import Call, Further, Node, Product, Read, is_copy, is_part
-from wholeprog.tensor.names import renamed
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +29,8 @@ class Step:
     def schedule(self, view_of: Callable[[Node], View]) -> Schedule:
         if all(not node.size or _is_in_place_already(node, view_of) for node in self.writes):
             return sequence([])
-        return renamed(self._launches(view_of), self.writes[-1].name)
+        launches, name = self._launches(view_of), self.writes[-1].name
+        return launches if name is None else launches.renamed(name)
 
     def _launches(self, view_of: Callable[[Node], View]) -> Schedule:
         if self.kernel:
