@@ -1,0 +1,328 @@
+"""`export`: a module, or a program that torch.export made, as a schedule and its weights."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+import wholeprog.tensor as wt
+from wholeprog.dsl.buffers import Buffer, View
+from wholeprog.dsl.schedule import Schedule, declare
+from wholeprog.errors import PlanError
+from wholeprog.kernels.dtypes import I32, U64
+from wholeprog.plan.expressions import Scalar
+from wholeprog.pytorch.arrays import as_numpy, numpy_dtype
+from wholeprog.pytorch.outputs import Outputs
+from wholeprog.pytorch.recording import decompositions, record, require_supported
+from wholeprog.pytorch.rules.table import Draws
+from wholeprog.pytorch.sizes import SYMBOLIC, Sizes, actual
+from wholeprog.tensor.dtypes import kind_of
+from wholeprog.tensor.tape import Tensor
+
+_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
+
+
+def export(
+    module: Any,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    *,
+    prefix: str = "",
+) -> ExportedModel:
+    """A PyTorch model as a schedule. The arguments are those of `torch.export.export`.
+
+    Args:
+        module: a `torch.nn.Module`, or an `ExportedProgram`, which needs no further argument.
+        dynamic_shapes: each `Dim` needs a `max`, and becomes a scalar of its name.
+        prefix: goes before the name of every buffer and scalar, so that two models can share a plan.
+    """
+    args = tuple(args) if isinstance(args, list | tuple) else () if args is None else (args,)
+    if isinstance(module, ExportedProgram):
+        return ExportedModel(module, prefix=prefix)
+    if not isinstance(module, torch.nn.Module):
+        raise PlanError(f"export takes a torch.nn.Module or an ExportedProgram, not {module!r:.60}")
+    try:
+        program = torch.export.export(module, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+    except Exception as error:
+        raise PlanError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
+    return ExportedModel(program, dynamic_shapes, prefix)
+
+
+class ExportedModel:
+    """A model's forward pass, recorded for the device. `export` makes one.
+
+    Attributes:
+        inputs: a buffer for each tensor that `forward` takes, by its argument's name.
+        outputs: a buffer for each tensor that it returns: `output0`, `output1` and so on.
+        weights: the arrays that the other buffers must be given before a run, by name. They share the
+            module's memory. Tied weights are there once, under their first name.
+        buffers: those buffers, by name.
+        parameters: those among them that training changes.
+        scalars: the dynamic sizes, by name.
+    """
+
+    def __init__(self, program: Any, dynamic_shapes: Any = None, prefix: str = "") -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of pytrees.
+            self._program = _with_gradients_stopped(program).run_decompositions(decompositions())
+        self._graph, signature = self._program.graph_module, self._program.graph_signature
+        require_supported(self._graph)
+        self._placeholders = dict(
+            zip(self._graph.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
+        )
+        self._arguments = [
+            node for node, spec in self._placeholders.items() if spec.kind == InputKind.USER_INPUT
+        ]
+        self._prefix, self._taken = prefix, {f"{prefix}output{n}" for n in range(len(signature.output_specs))}
+        self.weights: dict[str, NDArray[Any]] = {}
+        self.buffers: dict[str, Buffer] = {}
+        self.parameters: dict[str, Buffer] = {}
+        self.scalars: dict[str, Scalar] = {}
+
+        self._names = {
+            node: self._unique(name)
+            for node, name in zip(self._arguments, self._argument_names(), strict=True)
+        }
+        self._symbols: dict[Any, Scalar] = {}
+        sizes = self._declare_scalars(dynamic_shapes)
+        inputs = {
+            node: Buffer(name, numpy_dtype(example.dtype), sizes.shape(example), init=None)
+            for node, name in self._names.items()
+            if isinstance(example := node.meta["val"], torch.Tensor)
+        }
+        self.inputs = list(inputs.values())
+        self._stored = dict(self._declare_weights())
+        results, self._updates = self._recorded(
+            {node: wt.asarray(each) for node, each in inputs.items()}, sizes
+        )
+        returned = zip(self._graph.graph.output_node().args[0], signature.output_specs, strict=True)
+        examples = [
+            getattr(node, "meta", {}).get("val") for node, spec in returned if spec.kind not in _MUTATIONS
+        ]
+        self._outputs = Outputs(results, examples, sizes, prefix)
+        self.outputs = self._outputs.buffers
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        """One forward pass, from `inputs` to `outputs`. It also makes `forward`'s updates in place."""
+        computed = wt.assign({**self._outputs.assignments, **self._updates})
+        return declare(*self.inputs, *self.buffers.values()) + computed
+
+    def record(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[View, Tensor]]:
+        """The forward pass on the tape, where it fuses with other work and can be differentiated.
+
+        It takes tensors or views in the place of `forward`'s. They fix each dynamic size.
+
+        Returns:
+            What `forward` returns, and the updates that it makes in place, for `wt.assign` or `wt.train`.
+        """
+        given, sizes = self._matched(args, kwargs, wt.asarray)
+        results, updates = self._recorded(given, sizes)
+        return pytree.tree_unflatten(list(map(actual, results)), self._program.call_spec.out_spec), updates
+
+    def feed(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The inputs and scalars for a run on `forward`'s arguments. Dynamic axes are padded."""
+        given, sizes = self._matched(
+            args, kwargs, lambda x: as_numpy(x) if isinstance(x, torch.Tensor) else np.asarray(x)
+        )
+        values: dict[str, Any] = {
+            scalar.name: sizes.fixed[symbol] for symbol, scalar in self._symbols.items()
+        }
+        for buffer, array in zip(self.inputs, given.values(), strict=True):
+            spare = [(0, most - length) for most, length in zip(buffer.shape, array.shape, strict=True)]
+            values[buffer.name] = array if array.shape == buffer.shape else np.pad(array, spare)
+        return values
+
+    def results(self, arrays: Any) -> Any:
+        """What `forward` would return, with no padding, from a program or from what `wp.run` returned."""
+        return pytree.tree_unflatten(self._outputs.read(arrays), self._program.call_spec.out_spec)
+
+    def _unique(self, name: str) -> str:
+        name = self._prefix + name
+        while name in self._taken:
+            name += "_"
+        self._taken.add(name)
+        return name
+
+    def _argument_names(self) -> list[str]:
+        """`forward`'s own name for a tensor; torch.export's for one inside a list or a dict."""
+        args, kwargs = pytree.tree_unflatten(self._arguments, self._program.call_spec.in_spec)
+        names = self._program.module_call_graph[0].signature.forward_arg_names or []
+        own = {id(value): name for name, value in [*zip(names, args, strict=False), *kwargs.items()]}
+        return [own.get(id(node), node.name) for node in self._arguments]
+
+    def _declare_scalars(self, dynamic_shapes: Any) -> Sizes:
+        sizes, named = Sizes(dict(self._program.range_constraints)), dict(self._dims(dynamic_shapes))
+        for node, name in self._names.items():
+            for axis, size in enumerate(_sizes_of(node.meta["val"])):
+                for symbol in sizes.unknown(size):
+                    default = (
+                        f"{name.removeprefix(self._prefix)}_size{axis}"
+                        if isinstance(node.meta["val"], torch.Tensor)
+                        else node.name + "_value"
+                    )
+                    scalar = Scalar(
+                        self._unique(named.get((node, axis), default)), I32, **sizes.limits(symbol)
+                    )
+                    self._symbols[symbol] = self.scalars[scalar.name] = scalar
+                    sizes.bind(size, wt.asarray(scalar))
+        return sizes
+
+    def _dims(self, dynamic_shapes: Any) -> Iterator[tuple[tuple[Any, int], str]]:
+        """The name of each `Dim`, by argument and axis."""
+        if not isinstance(dynamic_shapes, dict | list | tuple):
+            return
+        args, kwargs = pytree.tree_unflatten(self._arguments, self._program.call_spec.in_spec)
+        names = self._program.module_call_graph[0].signature.forward_arg_names or []
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        by_name = (
+            dynamic_shapes
+            if isinstance(dynamic_shapes, dict)
+            else dict(zip(arguments, dynamic_shapes, strict=False))
+        )
+        pending = [(arguments.get(name), dims) for name, dims in by_name.items()]
+        while pending:
+            argument, dims = pending.pop()
+            items = (
+                dims.items()
+                if isinstance(dims, dict)
+                else enumerate(dims)
+                if isinstance(dims, list | tuple)
+                else ()
+            )
+            for key, each in items:
+                if isinstance(argument, list | tuple | dict):
+                    pending.append((argument[key], each))
+                elif isinstance(each, Dim):
+                    yield (argument, key), getattr(each, "root", each).__name__
+
+    def _declare_weights(self) -> Iterator[tuple[Any, Buffer]]:
+        stored = {**self._program.constants, **self._program.state_dict}
+        by_memory: dict[Any, Buffer] = {}
+        used = {
+            _memory_of(stored[spec.target])
+            for node, spec in self._placeholders.items()
+            if node.users and spec.target in stored
+        }
+        changed = {spec.target for spec in self._program.graph_signature.output_specs}
+        for node, spec in self._placeholders.items():
+            if spec.target not in stored or not (
+                _memory_of(tensor := stored[spec.target]) in used or spec.target in changed
+            ):
+                continue
+            if tensor.is_meta:
+                raise PlanError(f"the weight {spec.target} is on the meta device, and so has no values")
+            if (buffer := by_memory.get(_memory_of(tensor))) is None:
+                buffer = by_memory[_memory_of(tensor)] = self._declare(spec.target, as_numpy(tensor))
+            if spec.kind == InputKind.PARAMETER and tensor.requires_grad:
+                self.parameters[buffer.name] = buffer
+            yield node, buffer
+
+    def _declare(self, name: str, array: NDArray[Any]) -> Buffer:
+        buffer = Buffer(self._unique(name), array.dtype, array.shape, init=None)
+        self.weights[buffer.name], self.buffers[buffer.name] = array, buffer
+        return buffer
+
+    @cached_property
+    def _random_state(self) -> Buffer:
+        """The seed, and how many random operations have run."""
+        return self._declare("random_state", np.array([torch.initial_seed(), 0], U64))
+
+    def _recorded(self, inputs: Mapping[Any, Tensor], sizes: Sizes) -> tuple[list[Any], dict[View, Tensor]]:
+        tensors = {node: wt.asarray(buffer) for node, buffer in self._stored.items()} | dict(inputs)
+        draws = Draws(lambda: wt.asarray(self._random_state))
+        values = record(
+            self._graph, [tensors.get(node, _constant(node)) for node in self._placeholders], sizes, draws
+        )
+        targets = {spec.target or node.name: tensors.get(node) for node, spec in self._placeholders.items()}
+        results, updates = [], {}
+        for value, spec in zip(values, self._program.graph_signature.output_specs, strict=True):
+            if spec.kind not in _MUTATIONS:
+                results.append(value)
+            elif (target := targets[spec.target]) is not None and target._view is not None:
+                updates[target._view] = value.astype(target.dtype)
+            else:
+                raise PlanError(f"forward changes {spec.target} in place, so that must be a buffer or a view")
+        if draws.count:
+            updates[self._random_state] = self._random_state + wt.arange(2, dtype=U64) * draws.count
+        return results, updates
+
+    def _matched(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], convert: Any
+    ) -> tuple[dict[Any, Any], Sizes]:
+        """The tensors among `forward`'s arguments, checked against the examples, and their sizes."""
+        example_args, example_kwargs = pytree.tree_unflatten(self._arguments, self._program.call_spec.in_spec)
+        names = (self._program.module_call_graph[0].signature.forward_arg_names or [])[: len(example_args)]
+        wanted = (
+            dict(zip(names, example_args, strict=False)) | example_kwargs
+            if len(names) == len(example_args)
+            else {**dict(enumerate(example_args)), **example_kwargs}
+        )
+        given = dict(zip(wanted, args, strict=False)) | dict(kwargs)
+        leaves, structure = pytree.tree_flatten([given.get(name) for name in wanted])
+        if (
+            given.keys() != wanted.keys()
+            or len(args) > len(wanted)
+            or structure != pytree.tree_structure(list(wanted.values()))
+        ):
+            raise PlanError(f"the model was exported with the arguments {wanted}, and needs the same ones")
+        sizes, tensors = Sizes(dict(self._program.range_constraints)), {}
+        for node, value in zip(self._arguments, leaves, strict=True):
+            example, what = node.meta["val"], f"the argument {self._names[node]}"
+            if isinstance(example, torch.Tensor):
+                tensors[node] = value = convert(value)
+                dtype = numpy_dtype(example.dtype)
+                if isinstance(value, Tensor) and value.dtype != dtype:
+                    if kind_of(value.dtype) != kind_of(dtype):
+                        raise PlanError(f"{what} is {value.dtype}, and the model takes {dtype}")
+                    tensors[node] = value.astype(dtype)
+            if not sizes.match(_sizes_of(example), value.shape if node in tensors else [value]):
+                raise PlanError(
+                    f"{what} is {getattr(value, 'shape', value)}; "
+                    f"the model takes {sizes.described(_sizes_of(example))}"
+                )
+        return tensors, sizes
+
+
+def _sizes_of(example: Any) -> list[Any]:
+    return list(example.shape) if isinstance(example, torch.Tensor) else [example]
+
+
+def _constant(node: Any) -> Any:
+    """An argument that is no tensor has its example's value, unless it is dynamic and so has a symbol."""
+    return None if isinstance(node.meta.get("val"), (torch.Tensor, *SYMBOLIC)) else node.meta.get("val")
+
+
+def _memory_of(tensor: Any) -> Any:
+    return (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if tensor.numel() else id(tensor)
+
+
+def _with_gradients_stopped(program: Any) -> Any:
+    """Decomposing forgets which parts ran under torch.no_grad, so their results are first detached."""
+    switch = torch.ops.higher_order.wrap_with_set_grad_enabled
+    if not program.graph.find_nodes(op="call_function", target=switch):
+        return program
+    program = copy.copy(program)
+    program._graph_module = graph_module = copy.deepcopy(program.graph_module)
+    for region in graph_module.graph.find_nodes(op="call_function", target=switch):
+        for result in () if region.args[0] else list(region.users):
+            if isinstance(result.meta.get("val"), torch.Tensor):
+                with graph_module.graph.inserting_after(result):
+                    detached = graph_module.graph.call_function(torch.ops.aten.detach.default, (result,))
+                detached.meta = dict(result.meta)
+                result.replace_all_uses_with(
+                    detached, lambda user, own=detached: user is not own and user.op != "output"
+                )
+    graph_module.recompile()
+    return program
