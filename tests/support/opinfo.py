@@ -144,7 +144,7 @@ The importer has a rule or a decomposition for {len(core) - len(lacking)} of cor
 ({1 - len(lacking) / len(core):.0%}). It lacks {", ".join(lacking)}.
 
 The rest of the page comes from OpInfo, the table of sample inputs with which PyTorch tests itself. For each
-of its entries, up to {SAMPLES} samples are exported together, run on the software device for sm_86, and held to
+of its entries, up to {SAMPLES} samples are exported, run on the software device for sm_86, and held to
 eager PyTorch within 2e-4. They are float32, or int64 or bool where an entry takes no floats. For a random or
 uninitialised result, only the shape and dtype are compared.
 
