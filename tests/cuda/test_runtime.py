@@ -1,6 +1,8 @@
 """The runtime API, as a program built by nvcc meets it. The expectations are in programs/runtime.cu."""
 
+import json
 import re
+from pathlib import Path
 
 import pytest
 from cuda.bindings import runtime
@@ -83,7 +85,7 @@ def test_a_race_between_streams_is_told_once_with_its_lines(run, line):
     done = run("--check", "runtime.cu", "race_of_kernels")
     assert (done.status, done.out) == (1, "played race_of_kernels\n")
     assert re.sub(r"/\S*/", "", done.err).splitlines() == [
-        "wholeprog: stream-race: no event or synchronisation orders two uses of the same memory",
+        "wholeprog: launch-race: no stream, event or synchronisation orders two uses of the same memory",
         f"  at offset 32 of alloc1, which has 256 bytes (from cudaMalloc at {line('racing_allocation')})",
         f"  written by kernel set, {line('set')}, launched at {line('first_launch')} in stream 1",
         f"  read by kernel add, {line('add')}, launched at {line('second_launch')} in stream 2",
@@ -93,9 +95,9 @@ def test_a_race_between_streams_is_told_once_with_its_lines(run, line):
 @pytest.mark.parametrize(
     ("words", "kind", "text", "mark"),
     [
-        (["race_with_copy"], "stream-race", "read by cudaMemcpy at {}, in the default stream", "racing_copy"),
-        (["race_with_free"], "stream-race", "freed by cudaFreeAsync at {}, in stream 1", "racing_free"),
-        (["built_graph", "apart"], "stream-race", "cudaGraphAddMemsetNode at {}, in a graph", "fill_node"),
+        (["race_with_copy"], "launch-race", "read by cudaMemcpy at {}, in the default stream", "racing_copy"),
+        (["race_with_free"], "launch-race", "freed by cudaFreeAsync at {}, in stream 1", "racing_free"),
+        (["built_graph", "apart"], "launch-race", "cudaGraphAddMemsetNode at {}, in a graph", "fill_node"),
         (["race_in_kernel"], "global-race", "{}, launched at", "racy"),
         (["use_after_free"], "use-after-free", "freed by cudaFree at {})", "free"),
         (["copy_after_free"], "use-after-free", "cudaMemset at {}\n", "stale_fill"),
@@ -106,3 +108,18 @@ def test_findings(run, line, words, kind, text, mark):
     assert done.status == 1
     assert done.err.startswith(f"wholeprog: {kind}:")
     assert text.format(line(mark)) in done.err
+
+
+def test_findings_can_be_collected_and_suppressed(run, line):
+    scenes = "race_in_kernel+race_with_copy+race_of_kernels"
+    rule = f"kind=launch-race,source={line('racing_copy')}"
+    done = run("--keep-going", "--suppress", rule, "--findings", "found.json", "runtime.cu", scenes)
+    found = json.loads(Path("found.json").read_text())
+    assert done.status == 1 and "2 errors" in done.err and found["suppressed"] == 1
+    named = [(each["kind"], each["kernel"], each["other"]["kernel"]) for each in found["findings"]]
+    assert named == [("global-race", "racy", "racy"), ("launch-race", "add", "set")]
+    assert run("--suppress", "kernel=set", "runtime.cu", "race_of_kernels") == (
+        0,
+        "played race_of_kernels\n",
+        "",
+    )

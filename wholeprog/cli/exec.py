@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import resource
 import signal
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import Annotated
 
 import typer
 
+from wholeprog.cli.checking import FindingsOption, KeepGoingOption, SuppressOption, checking
 from wholeprog.cli.output import DeviceOption
 from wholeprog.cuda.context import Settings
 from wholeprog.cuda.running import execute
+from wholeprog.findings import Checks
 from wholeprog.runtime.device import open_device
 
 # Everything after the program's name is the program's.
@@ -30,6 +33,9 @@ def command(
     check: Annotated[
         bool, typer.Option("--check", help="Look for races, in kernels and between streams.")
     ] = False,
+    keep_going: KeepGoingOption = False,
+    suppress: SuppressOption = None,
+    findings: FindingsOption = None,
     record: Annotated[
         Path | None, typer.Option(metavar="FILE.wplan", help="Save the launches, copies and fills as a plan.")
     ] = None,
@@ -38,9 +44,12 @@ def command(
     ] = None,
 ) -> None:
     """Run a CUDA program. The output and exit status are its own, unless a fault or finding fails it."""
-    with open_device(device, target, check=check) as opened:
-        settings = Settings(opened.target, device, check, record)
-    status = execute(program, arguments or (), settings, nvcc)
+    with open_device(device, target, check=check or keep_going or bool(suppress or findings)) as opened:
+        chosen = opened.target
+    # `execute` counts the findings in its status, and keeps the program's own if that is not 0.
+    with contextlib.suppress(typer.Exit), checking(check, keep_going, suppress, findings) as checks:
+        settings = Settings(chosen, device, checks if isinstance(checks, Checks) else None, record)
+        status = execute(program, arguments or (), settings, nvcc)
     if status < 0:  # Ending by the same signal tells the shell, and needs no core dump of Python.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if -status != signal.SIGKILL:

@@ -18,6 +18,7 @@ from wholeprog.cuda.ordering import Issued
 from wholeprog.cuda.recording.recorder import Recorder
 from wholeprog.cuda.reports import Reporter, describe_work
 from wholeprog.errors import DeviceFault, Error
+from wholeprog.findings import Checks
 from wholeprog.runtime.device import Device
 
 # A call that would leave more than this waiting runs it first, as a GPU's full queue makes the host wait.
@@ -54,11 +55,16 @@ class Backlog:
     """
 
     def __init__(
-        self, lock: threading.Lock, device: Device, host: HostProcess, reporter: Reporter, check: bool
+        self,
+        lock: threading.Lock,
+        device: Device,
+        host: HostProcess,
+        reporter: Reporter,
+        checks: Checks | None,
     ) -> None:
         self._lock, self._host, self._reporter = lock, host, reporter
         self._progress, self._demand = threading.Condition(lock), threading.Condition(lock)
-        self.engine = Engine(device, host, reporter, self._pause, check)
+        self.engine = Engine(device, host, reporter, self._pause, checks)
         self.recorder: Recorder | None = None
         self._waiting: deque[Issued] = deque()
         self._issued = self._wanted = self._staged_bytes = self.finished = 0

@@ -6,6 +6,7 @@ from bisect import bisect_right, insort
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 from wholeprog.cuda.abi import CudaError, Status
 from wholeprog.device import GRANULE, USER_ADDRESSES, Memory, Usage
@@ -38,8 +39,7 @@ _PREFIXES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Origin:
+class Origin(NamedTuple):
     """A call of the program: the function's name, and the return addresses that lead to it."""
 
     call: str

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from wholeprog.cuda.abi import CudaError, Shape, Status, require
+from wholeprog.cuda.arguments import ArgumentReader
 from wholeprog.cuda.backlog import Backlog
 from wholeprog.cuda.blocks import Block, BlockKind, BlockTable, Origin
 from wholeprog.cuda.host import HostProcess
@@ -20,6 +21,7 @@ from wholeprog.cuda.recording.recorder import Recorder
 from wholeprog.cuda.reports import Reporter
 from wholeprog.cuda.streams import LEGACY_HANDLE, PER_THREAD_HANDLE, Stream, Streams
 from wholeprog.encoding.targets import KIB, Target
+from wholeprog.findings import Checks
 from wholeprog.regions.kernel import KernelImage
 from wholeprog.runtime.device import Device, open_device
 
@@ -37,7 +39,7 @@ class Settings:
 
     target: Target
     device: str = "software"
-    check: bool = False
+    checks: Checks | None = None
     record: Path | None = None
 
 
@@ -46,18 +48,11 @@ class Function:
     """A kernel, with the attributes that the program has set on it."""
 
     kernel: KernelImage
+    arguments: ArgumentReader
     most_dynamic_shared: int
     cluster: Shape | None
     carveout: int = -1
     accepted: dict[object, Any] = field(default_factory=dict)  # launch shapes that have been checked
-
-    @cached_property
-    def spans(self) -> list[slice]:
-        """Where each parameter lies among a launch's arguments."""
-        first = self.kernel.target.bank0.parameters
-        return [
-            slice(each.offset - first, each.offset - first + each.size) for each in self.kernel.parameters
-        ]
 
 
 class Context:
@@ -66,9 +61,9 @@ class Context:
     def __init__(self, settings: Settings, host: HostProcess, reporter: Reporter, registry: Registry) -> None:
         self.settings, self.host, self.reporter, self.registry = settings, host, reporter, registry
         self.lock = threading.Lock()
-        self.device: Device = open_device(settings.device, settings.target, check=settings.check)
-        self.backlog = Backlog(self.lock, self.device, host, reporter, settings.check)
-        self.streams = Streams(self.backlog, check=settings.check)
+        self.device: Device = open_device(settings.device, settings.target, check=settings.checks or False)
+        self.backlog = Backlog(self.lock, self.device, host, reporter, settings.checks)
+        self.streams = Streams(self.backlog, check=bool(settings.checks))
         self.blocks: BlockTable = self.backlog.engine.blocks
         self.modules: dict[Fatbin, LoadedModule] = {}
         self.functions: dict[int, Function] = {}
@@ -213,7 +208,9 @@ class Caller:
             kernel = module.kernel(registered.symbol)
             context.backlog.engine.owners[kernel] = module
             most_dynamic = max(DEFAULT_SHARED_BYTES - kernel.static_shared, 0)
-            context.functions[address] = Function(kernel, most_dynamic, kernel.cluster)
+            context.functions[address] = Function(
+                kernel, ArgumentReader(kernel), most_dynamic, kernel.cluster
+            )
             context.give_stack(context.functions[address], context.options.get(STACK_LIMIT, 0))
         return context.functions[address]
 

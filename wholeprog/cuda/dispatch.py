@@ -87,6 +87,8 @@ class Dispatcher:
         self._version = qmd_version(self._target)
         self._bank0 = self._version["bank0_address"]
         (self._staging,) = device.allocate([Request(_STAGING_BYTES, Usage.STAGING)])
+        assert self._staging.memory
+        self._view = self._staging.memory.view()
         self.services: dict[Service, Allocation] = {}
         self._code: dict[KernelImage, Allocation] = {}
         self._template = lru_cache(_KEPT_TEMPLATES)(self._encode)
@@ -109,8 +111,7 @@ class Dispatcher:
         size = self._version.slot + template.bank_bytes
         if self._end + size > _STAGING_BYTES or len(self._methods) > _METHOD_BYTES // 2:
             self.flush()
-        assert self._staging.memory
-        view, row = self._staging.memory.view(), self._target.bank0
+        view, row = self._view, self._target.bank0
         qmd, bank = self._end, self._end + self._version.slot
         base = self._staging.address
         word = template.qmd | self._bank0.encode(base + bank)
@@ -127,8 +128,7 @@ class Dispatcher:
         entries = []
         if self.batch:
             methods = (self._set_up() if self._needs_set_up else b"") + protocol.WAIT + self._methods
-            assert self._staging.memory
-            self._staging.memory.view()[: len(methods)] = methods
+            self._view[: len(methods)] = methods
             entries += [self._channel.reset_entry, gpfifo_entry(self._staging.address, len(methods))]
         entries += [self._channel.mark_entry] * marked
         if not entries:

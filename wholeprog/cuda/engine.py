@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -16,10 +17,11 @@ from wholeprog.cuda.modules import LoadedModule
 from wholeprog.cuda.operations import Allocate, Copy, Fill, Free, Launch, Rows, Timestamp
 from wholeprog.cuda.ordering import Issued
 from wholeprog.cuda.races import Party, StreamRaces, Use, touches, touches_of_rows
-from wholeprog.cuda.reports import Reporter, describe_place, describe_work
+from wholeprog.cuda.reports import Reporter, describe_place, describe_work, work_facts
 from wholeprog.device import RawFault
 from wholeprog.errors import DeviceFault
 from wholeprog.figures import published_figures
+from wholeprog.findings import Checks
 from wholeprog.regions.kernel import KernelImage, Section
 from wholeprog.regions.services import FAILURE_LOG, PRINTF_RING
 from wholeprog.runtime.device import Device
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from wholeprog.simulator import SoftwareDevice
 
 USE_AFTER_FREE, ASSERT = "use-after-free", "assert"
+_LAUNCH_RACE = "launch-race"
 _PIECE_BYTES = 1 << 24  # a multiple of every element's size
 _VERBS = {Use.READ: "read", Use.WRITE: "written", Use.ATOMIC: "updated atomically"}
 
@@ -43,19 +46,26 @@ class Engine:
     """
 
     def __init__(
-        self, device: Device, host: HostProcess, reporter: Reporter, pause: Callable[[int], None], check: bool
+        self,
+        device: Device,
+        host: HostProcess,
+        reporter: Reporter,
+        pause: Callable[[int], None],
+        checks: Checks | None,
     ) -> None:
         self.device, self._host, self._reporter = device, host, reporter
         self.blocks = BlockTable(device)
         self.owners: dict[KernelImage, LoadedModule] = {}
         self.mirrored: set[Block] = set()
         self.dispatcher = Dispatcher(device, self.sections, self._name_fault, pause)
-        self._races = StreamRaces() if check else None
+        self._races = StreamRaces() if checks else None
+        self._checks = checks
+        self._raced: set[object] = set()
         self._copying_nanoseconds = 0.0
         self.printed = bytearray()
         self._ring: PrintfRing | None = None
         device.channel.after_wait.append(self._collect_output)
-        if check:
+        if checks:
             cast("SoftwareDevice", device.raw).on_footprint(self._check_launch)
 
     def run(self, issued: Issued) -> None:
@@ -186,20 +196,28 @@ class Engine:
             first = end
 
     def _check(self, issued: Issued, block: Block, use: Use, touched: NDArray[Any]) -> None:
-        assert self._races
+        """A race between streams stops nothing: the work has run in one of the orders that were possible."""
+        assert self._races and self._checks
         for offset, *parties in self._races.add(issued, block, use, touched):
             cause = (block.origin, frozenset(each.issued.operation.origin for each in parties))
-            if self._reporter.is_new(cause):
-                lines = [
-                    "stream-race: no event or synchronisation orders two uses of the same memory",
-                    describe_place(self._host, block, offset),
-                    *map(self._describe_party, parties),
-                ]
-                self._reporter.finding("\n  ".join(lines), cause)
+            if cause in self._raced:
+                continue
+            self._raced.add(cause)
+            earlier, later = map(self._party, parties)
+            lines = [
+                f"{_LAUNCH_RACE}: no stream, event or synchronisation orders two uses of the same memory",
+                describe_place(self._host, block, offset),
+                earlier.message,
+                later.message,
+            ]
+            race = replace(later, message="\n  ".join(lines), other=earlier, buffer=block.name, offset=offset)
+            if not self._checks._consider(race):
+                self._reporter.finding(race.message)
 
-    def _describe_party(self, party: Party) -> str:
+    def _party(self, party: Party) -> DeviceFault:
         verb = {Allocate: "allocated", Free: "freed"}.get(type(party.issued.operation), _VERBS[party.use])
-        return f"{verb} by {describe_work(self._host, party.issued, party.pc)}"
+        message = f"{verb} by {describe_work(self._host, party.issued, party.pc)}"
+        return DeviceFault(message, _LAUNCH_RACE, **work_facts(self._host, party.issued, party.pc))
 
     def _name_fault(self, fault: RawFault) -> DeviceFault:
         block = None if fault.address is None else self.blocks.nearest(fault.address)
@@ -207,23 +225,23 @@ class Engine:
         for line in self._take_failures():
             print(line, file=sys.stderr)
             kind = ASSERT if "Assertion" in line else kind
-        lines = [f"{kind}: {fault.detail}", *self._whereabouts(fault)]
-        if fault.other:
-            lines.append(f"the other access: {fault.other.detail}")
-            lines += ["  " + line for line in self._whereabouts(fault.other)]
-        return DeviceFault("\n  ".join(lines), kind)
-
-    def _whereabouts(self, fault: RawFault) -> list[str]:
-        lines = []
-        if fault.address is not None and (block := self.blocks.nearest(fault.address)):
+        lines = [f"{kind}: {fault.detail}"]
+        facts: dict[str, Any] = {}
+        if block and fault.address is not None:
+            facts = {"buffer": block.name, "offset": fault.address - block.address, "address": fault.address}
             lines.append(describe_place(self._host, block, fault.address - block.address))
         if fault.qmd is not None and (issued := self.dispatcher.batch.get(fault.qmd)):
             assert isinstance(issued.operation, Launch)
-            code = self.dispatcher.code_address(issued.operation.shape.kernel)
-            lines.append("in " + describe_work(self._host, issued, fault.pc and fault.pc - code))
+            pc = fault.pc and fault.pc - self.dispatcher.code_address(issued.operation.shape.kernel)
+            lines.append(f"in {describe_work(self._host, issued, pc)}")
+            facts |= work_facts(self._host, issued, pc)
         if fault.block:
             lines.append(f"in block {fault.block}" + (f", thread {fault.thread}" if fault.thread else ""))
-        return [*lines, *filter(None, [fault.instruction])]
+        lines += filter(None, [fault.instruction])
+        if other := fault.other and self._name_fault(fault.other):
+            lines.append("the other access: " + other.message.partition(": ")[2].replace("\n", "\n  "))
+        facts |= {"instruction": fault.instruction, "block": fault.block, "thread": fault.thread}
+        return DeviceFault("\n  ".join(lines), kind, other=other, severity=fault.severity, **facts)
 
 
 def changed_ranges(before: bytes | bytearray, after: bytes | bytearray) -> list[list[int]]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 from wholeprog.cuda.blocks import Block, BlockKind, Origin
 from wholeprog.cuda.host import HostProcess
 from wholeprog.cuda.operations import Launch
 from wholeprog.cuda.ordering import Issued
 from wholeprog.image.description import source_line
+from wholeprog.regions.kernel import KernelImage
 
 
 class Reporter:
@@ -39,15 +41,35 @@ def describe_call(host: HostProcess, origin: Origin) -> str:
     return origin.call + host.site(origin.frames)
 
 
+def source_lines(kernel: KernelImage, pc: int | None) -> list[str]:
+    """The line of an instruction, and then those of the calls that were inlined to reach it."""
+    line = None if pc is None else source_line(kernel, pc)
+    return [f"{file}:{number}" for file, number in ((line.file, line.line), *line.inlined_at)] if line else []
+
+
 def describe_work(host: HostProcess, issued: Issued, pc: int | None = None) -> str:
     """`pc` is the offset of an instruction in a launch's kernel."""
     operation = issued.operation
     if not isinstance(operation, Launch):
         return f"{describe_call(host, operation.origin)}, in {issued.place}"
     kernel = operation.shape.kernel
-    line = None if pc is None else source_line(kernel, pc)
-    inside = f", {line.file}:{line.line}" if line else "" if pc is None else f", PC {pc:#06x}"
-    return f"kernel {kernel.name}{inside}, launched{host.site(operation.origin.frames)} in {issued.place}"
+    lines = ", inlined at ".join(source_lines(kernel, pc)) or ("" if pc is None else f"PC {pc:#06x}")
+    launched = f"launched{host.site(operation.origin.frames)} in {issued.place}"
+    return ", ".join(filter(None, [f"kernel {kernel.name}", lines, launched]))
+
+
+def work_facts(host: HostProcess, issued: Issued, pc: int | None) -> dict[str, Any]:
+    """The attributes of a `DeviceFault` that say what ran. Rules that suppress findings match these."""
+    operation = issued.operation
+    if not isinstance(operation, Launch):
+        return {"source": host.site(operation.origin.frames).removeprefix(" at ").strip() or None}
+    source, *inlined_at = source_lines(operation.shape.kernel, pc) or [None]
+    return {
+        "kernel": operation.shape.kernel.name,
+        "pc": pc,
+        "source": source,
+        "inlined_at": tuple(inlined_at),
+    }
 
 
 def describe_place(host: HostProcess, block: Block, offset: int) -> str:

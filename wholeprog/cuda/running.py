@@ -49,6 +49,7 @@ def execute(path: Path, arguments: Sequence[str], settings: Settings, options: s
             }
             words = [os.fspath(path.with_suffix("") if is_source else path), *arguments]
             status = _run(program, words, environment)
+            server.reporter.failed |= bool(settings.checks and settings.checks.errors)
             spoiled = status < 0 or server.reporter.failed
             recordings = server.recordings() if settings.record and not spoiled else []
     if settings.record and spoiled:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from wholeprog.cuda.abi import CudaError, Status
 from wholeprog.cuda.backlog import Backlog
 from wholeprog.cuda.graphs import Capture, EventRecord, EventWait, Graph, Node, Work
-from wholeprog.cuda.operations import Operation, Timestamp
+from wholeprog.cuda.operations import Launch, Operation, Timestamp
 from wholeprog.cuda.ordering import START, Clock, Lanes, later
 
 LEGACY_HANDLE, PER_THREAD_HANDLE = 1, 2
@@ -85,6 +85,8 @@ class Streams:
     def _issue(self, work: Work, place: str, after: Clock) -> Clock:
         """Returns the clock that follows the work."""
         match work:
+            case Launch():  # first, since it is by far the commonest
+                pass
             case None:
                 return after
             case Graph():

@@ -309,6 +309,6 @@ def cudaGraphKernelNodeGetParams(caller: Caller, node: int, out: int) -> None:
     assert isinstance(launch, Launch)
     shape, host = launch.shape, caller.host
     values = host.place(caller.thread, launch.arguments)
-    pointers = [values + span.start for span in caller.function(launch.function).spans]
+    pointers = [values + span.start for span in caller.function(launch.function).arguments.spans]
     table = host.place(caller.thread, struct.pack(f"{len(pointers)}Q", *pointers))
     host.write(out, bytes(KernelParameters(launch.function, shape.grid, shape.block, shape.shared, table)))

@@ -31,7 +31,6 @@ from wholeprog.regions.kernel import KernelImage
 from wholeprog.regions.limits import check_launch
 
 _KEPT_SHAPES = 1024
-_NEAR_BYTES = 4096  # arguments that lie this close together are read at once
 _CONSTANT_DATA_BANK = 3
 # cudaLaunchAttributeID. Hints change no result. Programmatic launch allows an overlap, and promises none.
 _COOPERATIVE, _CLUSTER = 2, 4
@@ -97,7 +96,7 @@ def make_launch(
         sizes = DIM3.unpack(grid), DIM3.unpack(block)
         shape = LaunchShape(function.kernel, *sizes, shared, cluster or function.cluster, cooperative)
         if objection := _objection(caller, function, shape):
-            if caller.context.settings.check:  # programs seldom look at a launch's error
+            if caller.context.settings.checks:  # programs seldom look at a launch's error
                 where = caller.host.site(caller.origin.frames)
                 message = f"kernel {function.kernel.name}{where} was not launched: {objection[1]}"
                 caller.context.reporter.note(message, caller.origin)
@@ -105,24 +104,7 @@ def make_launch(
         if len(function.accepted) >= _KEPT_SHAPES:
             function.accepted.clear()
         function.accepted[key] = shape
-    return Launch(caller.origin, address, shape, _read_arguments(caller, function, arguments))
-
-
-def _read_arguments(caller: Caller, function: Function, table: int) -> bytes:
-    """`table` is the address of a pointer to each argument."""
-    if not function.spans:
-        return b""
-    read, data = caller.host.read, bytearray(function.spans[-1].stop)
-    pointers = caller.host.numbers(table, len(function.spans))
-    low = min(pointers)
-    high = max(
-        [pointer + span.stop - span.start for pointer, span in zip(pointers, function.spans, strict=True)]
-    )
-    near = read(low, high - low) if high - low <= _NEAR_BYTES else None
-    for pointer, span in zip(pointers, function.spans, strict=True):
-        size = span.stop - span.start
-        data[span] = near[pointer - low : pointer - low + size] if near else read(pointer, size)
-    return bytes(data)
+    return Launch(caller.origin, address, shape, function.arguments.read(caller.host, arguments))
 
 
 def node_launch(caller: Caller, parameters: int) -> Launch:
@@ -248,11 +230,11 @@ def cudaFuncGetName(caller: Caller, out: int, address: int) -> None:
 
 @call
 def cudaFuncGetParamInfo(caller: Caller, address: int, index: int, offset: int, size: int) -> None:
-    spans = caller.function(address).spans
+    spans = caller.function(address).arguments.spans
     require(index < len(spans))
     caller.host.put(offset, spans[index].start)
     if size:
-        caller.host.put(size, spans[index].stop - spans[index].start)
+        caller.host.put(size, len(spans[index]))
 
 
 @call

@@ -34,7 +34,7 @@ _POOL_USAGE, _POOL_PEAKS = (5, 7), (6, 8)
 
 def invalid_pointer(caller: Caller, address: int) -> CudaError:
     """For a pointer that CUDA refuses. Under --check, one into freed memory is a finding too."""
-    block = caller.blocks.nearest(address) if caller.context.settings.check else None
+    block = caller.blocks.nearest(address) if caller.context.settings.checks else None
     if block and block.freed:
         place = describe_place(caller.host, block, address - block.address)
         message = f"{USE_AFTER_FREE}: {describe_call(caller.host, caller.origin)}\n  {place}"
