@@ -1,4 +1,4 @@
-// Products of a matrix and a vector. They are bound by memory, so each reads the matrix once, in packs, and
+// Products of a matrix and a vector. They are bound by memory, so each reads the matrix once, and
 // reads the vector as seldom as it can. The 1 in their launch bounds lets ptxas spend registers on loads in
 // flight.
 #include "epilogue.cuh"
@@ -6,50 +6,88 @@
 constexpr int MAX_WARPS = 8;
 constexpr int ROWS = 16;  // rows that share each load of the vector
 
-// Sums each of COUNT values over the warp. Every step halves the values that a lane still holds, so lanes 2r
-// and 2r + 1 get the sum of values[r] in 16 shuffles where separate reductions would take 80.
-template <int COUNT, class V> INLINE V sum_across_lanes(V* values) {
-    if constexpr (COUNT == 1) {
-        return values[0] + __shfl_xor_sync(ALL_LANES, values[0], 1);
+constexpr int MOST_STEPS = 24;  // of a segment of k, whose part of the vector a warp keeps in registers
+constexpr int CACHE_LINE = 128;
+
+// RUN neighbouring elements. Two bfloat16 widen by a shift and a mask, which the compiler does not find.
+template <int RUN, class T> INLINE Pack<Wide<T>, RUN> load_run(const T* address, bool present) {
+    if constexpr (RUN == 2 && SAME<T, __nv_bfloat16>) {
+        const unsigned pair = present ? *reinterpret_cast<const unsigned*>(address) : 0;
+        return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
     } else {
-        const bool upper = lane_index() & COUNT;
-#pragma unroll
-        for (int i = 0; i < COUNT / 2; i++) {
-            const V low = values[i], high = values[i + COUNT / 2];
-            values[i] = (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, COUNT);
-        }
-        return sum_across_lanes<COUNT / 2>(values);
+        return present ? load<RUN>(address) : splat<RUN>(Wide<T>(0));
     }
 }
 
-// out = matrix (rows, k) times x. A block of one to MAX_WARPS warps takes ROWS rows.
-template <int WIDTH, class T, class X, class Epilogue>
-INLINE void matrix_times_vector(const T* matrix, const X* x, int rows, int k, const Epilogue& epilogue) {
-    __shared__ Wide<T> by_warp[MAX_WARPS][ROWS];
-    const int first_row = blockIdx.x * ROWS;
-    const int last = min(ROWS, rows - first_row) - 1;  // rows past the end repeat it, which saves branches
-    const T* column = matrix + first_row * k + threadIdx.x * WIDTH;
+// Gives lane r the product of row r and the vector, over a segment of `length` elements. A step is RUN
+// elements for each lane, and there is a copy of the loop for each even number of steps, so that it is
+// unrolled with only its last two steps in doubt.
+template <int RUN, int STEPS = 2, class T, class X>
+INLINE Wide<T> segment_products(const T* matrix, const X* x, int rows, int pitch, int length) {
+    constexpr int STEP = WARP * RUN;
+    if constexpr (STEPS < MOST_STEPS)
+        if (length > STEPS * STEP) return segment_products<RUN, STEPS + 2>(matrix, x, rows, pitch, length);
+    const int lane = lane_index();
+    const auto present = [&](int step) { return step < STEPS - 2 || step * STEP + lane * RUN < length; };
+    Pack<Wide<T>, RUN> factors[STEPS];
+#pragma unroll
+    for (int step = 0; step < STEPS; step++)
+        factors[step] = load_run<RUN>(x + lane * RUN + step * STEP, present(step));
 
-    Wide<T> sums[ROWS] = {};
+    Wide<T> own = 0;
+    matrix += lane * RUN;
 #pragma unroll 1
-    for (int at = threadIdx.x * WIDTH; at < k; at += blockDim.x * WIDTH, column += blockDim.x * WIDTH) {
-        const auto factors = load<WIDTH>(x + at);
+    for (int row = 0; row < rows; row++, matrix += pitch) {
+        Wide<T> sums[2] = {};
 #pragma unroll
-        for (int row = 0; row < ROWS; row++) {
-            const auto weights = load<WIDTH>(column + min(row, last) * k);
+        for (int step = 0; step < STEPS; step++) {
+            const auto weights = load_run<RUN>(matrix + step * STEP, present(step));
 #pragma unroll
-            for (int i = 0; i < WIDTH; i++) sums[row] += weights[i] * factors[i];
+            for (int i = 0; i < RUN; i++) sums[step % 2] += weights[i] * factors[step][i];
+        }
+        const auto sum = group_reduce<Sum, WARP>(sums[0] + sums[1]);
+        if (lane == row) own = sum;
+    }
+    return own;
+}
+
+// out = matrix (rows, k) times x. A block of one to MAX_WARPS warps takes ROWS rows, and the warps share the
+// segments of k.
+//
+// A lane loads a word at a time, and a warp goes through its rows one by one. A GPU moves whole sectors
+// either way, and the software device is three times as fast with words as with packs. So that a GPU does not
+// wait for memory once for each row, short rows are all asked into its cache at the start.
+template <int WIDTH, class T, class X, class Epilogue>
+INLINE void matrix_times_vector(const T* matrix, const X* x, int all_rows, int k, const Epilogue& epilogue) {
+    constexpr int RUN = WIDTH > 1 && sizeof(T) == 2 ? 2 : 1, PAIR = 2 * WARP * RUN;
+    __shared__ Wide<T> by_warp[MAX_WARPS][WARP];
+    const int first_row = blockIdx.x * ROWS, rows = min(ROWS, all_rows - first_row);
+    const int segments = blocks_of(k, MOST_STEPS * WARP * RUN), warp = threadIdx.x / WARP;
+    const int warps = max(1, min(segments, int(blockDim.x / WARP)));
+    if (warp >= warps) return;
+    matrix += first_row * k;
+    if (segments <= 2) {
+#pragma unroll 1
+        for (int first = warp * WARP * CACHE_LINE; first < rows * k * int(sizeof(T));
+             first += warps * WARP * CACHE_LINE) {
+            const int at = min(first + lane_index() * CACHE_LINE, (rows * k - 1) * int(sizeof(T)));
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(reinterpret_cast<const char*>(matrix) + at));
         }
     }
-    const auto sum = sum_across_lanes<ROWS>(sums);
-    if (threadIdx.x % 2 == 0) by_warp[threadIdx.x / WARP][lane_index() / 2] = sum;
-    __syncthreads();
 
-    if (threadIdx.x >= ROWS) return;
     Pack<Wide<T>, 1> total = {};
+    const int length = segments > 1 ? blocks_of(blocks_of(k, PAIR), segments) * PAIR : PAIR * MOST_STEPS;
 #pragma unroll 1
-    for (int warp = 0; warp < blockDim.x / WARP; warp++) total[0] += by_warp[warp][threadIdx.x];
-    epilogue.template put<1>(0, first_row + threadIdx.x, rows, total);
+    for (int first = warp * length; first < k; first += warps * length)
+        total[0] += segment_products<RUN>(matrix + first, x + first, rows, k, min(length, k - first));
+    if (warps > 1) {
+        by_warp[warp][lane_index()] = total[0];
+        asm volatile("bar.sync 0, %0;" ::"r"(warps * WARP) : "memory");
+        if (warp != 0) return;
+#pragma unroll 1
+        for (int other = 1; other < warps; other++) total[0] += by_warp[other][lane_index()];
+    }
+    epilogue.template put<1>(0, first_row + threadIdx.x, first_row + rows, total);
 }
 
 template <class T, int WIDTH>
