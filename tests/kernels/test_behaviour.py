@@ -34,6 +34,18 @@ def test_a_pipeline_resets_its_scratch_on_every_pass(one_device):
     np.testing.assert_array_equal(result["out"], data.cumsum(1))
 
 
+def test_rows_and_queries_that_vary_at_run_time(one_device):
+    x, count = normal(3, 40, 64), wp.Scalar("count", np.int64)
+    q, k, v = holding("x", x)
+    normed, attending, decoding = wp.Buffer("out", F32, x.shape, init=7)
+    steps = kernels.softmax(q, normed, rows=count) + kernels.attention(q, k, v, attending, queries=count)
+    steps += kernels.attention(q, k, v, decoding, queries=count, using="rows")
+    whole = np.stack([scipy.special.softmax(x[0], 1), *[attended(*x[:, None])[0]] * 2])
+    for used in (33, 0, -1, 2**40):
+        expected = np.where(np.arange(40)[:, None] < used, whole, 7)
+        np.testing.assert_allclose(run(steps, one_device, count=used)["out"], expected, atol=1e-5)
+
+
 def test_an_empty_call_launches_nothing_and_keeps_its_buffers(one_device):
     schedule = kernels.sort(wp.Buffer("keys", F32, 0), wp.Buffer("out", F32, 0))
     assert schedule.launch_count == 0

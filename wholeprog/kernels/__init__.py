@@ -2,6 +2,7 @@
 
 from wholeprog.kernels.families.attention import attention
 from wholeprog.kernels.families.attention_gradient import attention_gradient
+from wholeprog.kernels.families.block_scaled import block_scaled_matmul
 from wholeprog.kernels.families.convolution import (
     convolution,
     convolution_input_gradient,
@@ -66,6 +67,7 @@ __all__ = [
     "average_pool_gradient",
     "batched_matmul",
     "bias_activation",
+    "block_scaled_matmul",
     "blur",
     "candidates",
     "cholesky",

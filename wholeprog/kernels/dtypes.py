@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from wholeprog.dtypes import BY_NAME, cxx_name
+from wholeprog.dtypes import BY_NAME
 from wholeprog.dtypes import DType as DType
 
 F16, F32, F64, BF16 = FLOATS = tuple(
@@ -21,13 +21,17 @@ ANYTHING = (*NUMBERS, *map(np.dtype, ("int16", "uint16", "int8", "uint8", "bool"
 
 PACK_BYTES = 16  # the most that one instruction moves
 
-C_TYPES = {dtype: cxx_name(dtype) for dtype in (*NUMBERS, U8)}
 WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "u64", 16: "uint4"}
 
 
 def wide(dtype: DType) -> DType:
     """The dtype in which `dtype` is computed and accumulated."""
     return F32 if dtype in HALVES else dtype
+
+
+def with_wide(dtype: DType) -> tuple[DType, ...]:
+    """What an operand may hold where a kernel takes it either as `dtype` or widened."""
+    return (dtype, F32) if dtype in HALVES else (dtype,)
 
 
 def wrapping(dtype: DType) -> DType:

@@ -11,12 +11,13 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from wholeprog.dsl.buffers import View, scratch
-from wholeprog.dsl.expressions import Expression, Scalar
+from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule, declare
+from wholeprog.dtypes import is_integer
 from wholeprog.errors import PlanError
-from wholeprog.kernels.dtypes import BF16, I32, PACK_BYTES, U8, WORDS, DType, listing, wide
+from wholeprog.kernels.dtypes import BF16, PACK_BYTES, U8, WORDS, DType, listing, wide
 from wholeprog.kernels.strided import Strided, may_repeat_elements
+from wholeprog.plan.expressions import Expression, Scalar, maximum, minimum
 from wholeprog.plan.values import converted
 
 # A kernel's numeric argument: a constant, a run-time value, or one that changes with a repeat's index.
@@ -136,12 +137,13 @@ class Call:
         elif not isinstance(value, Expression):
             self.refuse(f"{name} is {value!r:.60}; it must be a number, a wp.Scalar or an index expression")
 
-    def count(self, name: str, value: Number | None, most: int) -> Number:
-        """How much of an axis is in use: all of it by default. The kernel clamps a run-time value."""
-        if isinstance(value, Expression):
-            self.number(name, value, I32)
-            return value
-        return most if value is None else self.integer(name, value, 0, most)
+    def count(self, name: str, value: Number | None, most: int) -> int | Expression:
+        """How much of an axis is in use: all of it by default. A run-time value is clamped to the axis."""
+        if not isinstance(value, Expression):
+            return most if value is None else self.integer(name, value, 0, most)
+        if isinstance(value, Scalar) and not is_integer(value.dtype):
+            self.refuse(f"{name} is a Scalar of {value.dtype}; it must be an integer")
+        return maximum(minimum(value, most), 0)
 
     def pair(self, name: str, value: object) -> tuple[Any, Any]:
         """A constant option of two numbers."""
@@ -226,11 +228,6 @@ def word_bytes(views: Iterable[View], *byte_counts: int) -> int:
 def raw(view: View) -> View:
     """A view as plain bytes, for a kernel that moves it in words of another size."""
     return view.reshape(view.size).view(U8)
-
-
-def temporary(dtype: DType, shape: int | tuple[int, ...], hint: str) -> View:
-    """Memory that a pipeline writes before it reads, and does not need once it has run."""
-    return scratch(dtype, shape, hint)
 
 
 def record(layout: np.dtype[Any], *fields: object) -> bytes:

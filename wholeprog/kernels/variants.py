@@ -14,18 +14,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from wholeprog.cache import cache_key
+from wholeprog.dsl.buffers import View, reads, writes
+from wholeprog.dsl.launches import Grid
 from wholeprog.dsl.module import Kernel, Module, compile, load
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.dtypes import NUMBER_TYPES, cxx_name
 from wholeprog.encoding.targets import Target
 from wholeprog.errors import CompileError, PlanError, PlanWarning
 from wholeprog.kernels.dtypes import U64
-from wholeprog.regions.kernel import KernelImage
+from wholeprog.plan.expressions import Expression
+from wholeprog.regions.kernel import KernelImage, Parameter
 
 THREADS = 256  # the block size of most kernels
 
@@ -59,11 +62,15 @@ class Variant:
         return _kernels[self]
 
     def launch(
-        self, *args: Any, grid: int | Sequence[int], block: int | Sequence[int] = THREADS, shared: int = 0
+        self, *args: Any, grid: Grid, block: int | Sequence[int] = THREADS, shared: int = 0
     ) -> Schedule:
-        """numpy's numbers pass by value, like Python's: the user does not choose the parameters' types."""
-        plain = (each.item() if isinstance(each, np.generic) else each for each in args)
-        return self.kernel.launch(*plain, grid=grid, block=block, shared=shared)
+        """Every launch of the catalog passes here, and promises to stay within the views that it is given.
+
+        A view is read through a pointer to const, and written through any other. A caller whose kernel also
+        reads an output passes `updates(view)`.
+        """
+        promised = itertools.starmap(_promised, zip(args, self.kernel.parameters, strict=True))
+        return self.kernel.launch(*promised, grid=grid, block=block, shared=shared)
 
     def cubin(self, target: Target) -> bytes:
         """The code of today's source, from a loaded file or from the compiler."""
@@ -170,6 +177,13 @@ def _compiled(variant: Variant) -> Module:
         ) from error
 
 
+def _promised(argument: Any, parameter: Parameter) -> Any:
+    if isinstance(argument, View):
+        return reads(argument) if parameter.const else writes(argument)
+    # numpy's numbers pass by value, like Python's: the user does not choose the parameters' types.
+    return argument.item() if isinstance(argument, np.generic) else argument
+
+
 def _only_kernel(module: Module) -> Kernel:
     (name,) = module
     return module[name]
@@ -181,6 +195,10 @@ def _spelled(argument: object) -> str:
     return str(argument).lower() if isinstance(argument, bool) else str(argument)
 
 
-def blocks(count: int, size: int = THREADS) -> int:
+@overload
+def blocks(count: int, size: int = THREADS) -> int: ...
+@overload
+def blocks(count: int | Expression, size: int = THREADS) -> int | Expression: ...
+def blocks(count: int | Expression, size: int = THREADS) -> int | Expression:
     """How many groups of `size` hold `count`."""
-    return -(-count // size)
+    return (count + (size - 1)) // size

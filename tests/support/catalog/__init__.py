@@ -50,7 +50,7 @@ class Case:
             if not isinstance(value, Out | np.ndarray):
                 return value
             array = value.start() if isinstance(value, Out) else value
-            lead = shift * (4 if array.dtype == np.uint8 else 1)  # a whole pixel
+            lead = shift * (4 if array.itemsize == 1 else 1)  # a whole pixel, or whole pairs of bytes
             contents[name] = np.concatenate([junk(array.dtype, lead), array.ravel()])
             if isinstance(value, Out):
                 outputs[name] = value

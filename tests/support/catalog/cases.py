@@ -38,7 +38,7 @@ def case_for(operation, dtype, shape, flavour=0):
 
 
 def usual_dtype(operation):
-    return np.dtype(np.uint8 if operation in ("blur", "resize") else np.float32)
+    return np.dtype(np.uint8 if operation in ("blur", "resize", "block_scaled_matmul") else np.float32)
 
 
 def usual_case(operation):
@@ -269,6 +269,30 @@ def vector_product(name, draw, flavour, rows, columns):
     operands = factors(draw, flavour, *shapes)
     options, out = epilogue(draw, flavour, np.matmul(*map(exact, operands)))
     return Case(*operands, out, ulps=32, **options)
+
+
+@case(
+    "block_scaled_matmul",
+    [(136, 72, 160), (0, 8, 32), (8, 0, 32), (8, 8, 0), (1, 1, 32), (7, 5, 96), (129, 200, 544)],
+)
+def block_scaled_matmul(name, draw, flavour, m, n, k):
+    packed = draw.dtype == np.uint8
+    nvfp4 = packed and flavour % 2 == 0
+    block, k = (16, k + flavour % 4 * 8 * bool(k)) if nvfp4 else (32, k)
+
+    def operand(rows, dtype):
+        scales = (2.0 ** draw.rng.uniform(-3, 1, (rows, k // block))).astype(
+            "float8_e4m3fn" if nvfp4 else "float8_e8m0fnu"
+        )
+        elements = (2 * draw.rng.standard_normal((rows, k))).astype("float4_e2m1fn" if packed else dtype)
+        codes = elements.view(np.uint8)
+        stored = codes[:, ::2] | (codes[:, 1::2] << 4) if packed else elements
+        return stored, scales, exact(elements) * exact(scales).repeat(block, 1)
+
+    *left, a = operand(m, draw.dtype)
+    *right, b = operand(n, pick(["float8_e4m3fn", "float8_e5m2"], flavour))
+    options, out = epilogue(Draw(pick([BF16, F16], flavour // 2)), flavour, a @ b.T)
+    return Case(*left, *right, out, ulps=32, **options)
 
 
 def attention_weights(q, k, *, causal=False, scale=None, length=None, offset=0, mask=True, bias=0):

@@ -10,6 +10,7 @@ import numpy as np
 
 import wholeprog as wp
 from wholeprog import kernels
+from wholeprog.dsl.buffers import Promise
 from wholeprog.kernels.variants import THREADS, Variant
 
 
@@ -31,6 +32,7 @@ def rebuilt(value):
 
 
 def as_argument(value):
+    value = value.view if isinstance(value, Promise) else value
     if isinstance(value, wp.View):
         return f"{value.buffer.name}+{value.offset}:{value.nbytes}"
     return value.hex() if isinstance(value, bytes) else described(value)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from wholeprog.dsl.buffers import View
+from wholeprog.dsl.buffers import View, temporary
+from wholeprog.dsl.launches import Grid
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import round_up
 from wholeprog.kernels.dtypes import F16, F64, FLOATS, HALVES, PACK_BYTES, DType, wide, widths
 from wholeprog.kernels.families.attention_operands import AttentionCall, checked_attention
-from wholeprog.kernels.operands import Number, temporary
+from wholeprog.kernels.operands import Number
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, Entry, Operation, Request, at_most
 from wholeprog.kernels.strided import Strided
 from wholeprog.kernels.variants import Template, Variant, blocks
@@ -121,6 +122,7 @@ def attention(
     heads_first: bool = True,
     mask: View | Strided | None = None,
     bias: View | Strided | None = None,
+    queries: Number | None = None,
     using: str | None = None,
 ) -> Schedule:
     """out = softmax(scale * q @ k.T + bias) @ v, for each head.
@@ -137,6 +139,7 @@ def attention(
         heads_first: False for operands of (..., tokens, heads, depth).
         mask: booleans that broadcast to (..., heads, queries, keys), true where a query sees a key.
         bias: broadcasts likewise, and is added to the scores. Minus infinity hides a key.
+        queries: only this many are computed, and the rest of `out` is left alone. It may vary at run time.
     """
     checked = checked_attention(
         "attention",
@@ -147,6 +150,7 @@ def attention(
         length=length,
         offset=offset,
         heads_first=heads_first,
+        queries=queries,
     )
     entry = _ATTENTION.choose(checked.dtype, checked.shape, using, ["causal"] * bool(causal))
     if 0 in out.shape:
@@ -168,7 +172,7 @@ def _by_tiles(checked: AttentionCall, entry: str) -> Schedule:
     arguments = (
         (q, k, v, out, checked.problem, *checked.numbers) if plain else (*checked.general_arguments, out)
     )
-    grid = checked.all_heads * blocks(checked.sizes["queries"], rows)
+    grid = checked.all_heads * blocks(checked.queries, rows)
     return kernel.launch(*arguments, grid=grid, block=BLOCK_THREADS, shared=shared)
 
 
@@ -177,7 +181,9 @@ def _by_rows(checked: AttentionCall, entry: str) -> Schedule:
     q, k, v, out = (checked.call.views[name] for name in _OPERANDS)
     rows, choices = checked.all_heads * checked.sizes["queries"], (dtype, depth, checked.width("q", "k", "v"))
 
-    def over_keys(partials: View | None, piece_length: int, grid: int | tuple[int, int]) -> Schedule:
+    used = checked.all_heads * checked.queries
+
+    def over_keys(partials: View | None, piece_length: int, grid: Grid) -> Schedule:
         if checked.plain:
             kernel, arguments = _ROWS(*choices), (q, k, v, out, partials, checked.problem, *checked.numbers)
         else:
@@ -186,11 +192,11 @@ def _by_rows(checked: AttentionCall, entry: str) -> Schedule:
 
     piece_length = round_up(blocks(keys, blocks(2 * ENOUGH_BLOCKS, rows)), _LEAST_PIECE)
     if entry == "rows" or keys <= piece_length:
-        return over_keys(None, keys, rows)
+        return over_keys(None, keys, used)
     pieces = blocks(keys, piece_length)
     state = depth + PACK_BYTES // wide(dtype).itemsize  # the sums, then the peak and the weight
     partials = temporary(wide(dtype), (rows, pieces, state), "attention_partials")
     merge, layout = (_MERGE, ()) if checked.plain else (_MERGE.general, (checked.layout,))
-    return over_keys(partials, piece_length, (rows, pieces)) + merge(dtype, depth).launch(
-        partials, out, checked.problem, pieces, *layout, grid=rows, block=depth
+    return over_keys(partials, piece_length, (used, pieces)) + merge(dtype, depth).launch(
+        partials, out, checked.problem, pieces, *layout, grid=used, block=depth
     )

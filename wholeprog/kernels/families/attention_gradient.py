@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from wholeprog.dsl.buffers import View
+from wholeprog.dsl.buffers import View, temporary
 from wholeprog.dsl.schedule import Schedule, sequence
 from wholeprog.kernels.dtypes import FLOATS, DType, wide
 from wholeprog.kernels.families.attention import (
@@ -17,7 +17,7 @@ from wholeprog.kernels.families.attention import (
 )
 from wholeprog.kernels.families.attention_operands import STRIDES, checked_attention
 from wholeprog.kernels.families.elementwise import FILL, fill
-from wholeprog.kernels.operands import Number, record, temporary
+from wholeprog.kernels.operands import Number, record
 from wholeprog.kernels.selection import Entry, Operation, at_most
 from wholeprog.kernels.strided import Strided
 from wholeprog.kernels.variants import Template, Variant, blocks

@@ -9,11 +9,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from wholeprog.dsl.arguments import Struct, struct
 from wholeprog.dsl.buffers import View
-from wholeprog.dsl.expressions import Expression
-from wholeprog.kernels.dtypes import BOOL, I32, I64, DType, wide
+from wholeprog.kernels.dtypes import BOOL, I32, I64, DType, wide, with_wide
 from wholeprog.kernels.operands import Call, Number, number_or_view, record, width_for
 from wholeprog.kernels.strided import Strided, effective_strides
+from wholeprog.plan.expressions import Expression
 
 Operand: TypeAlias = "View | Strided"
 
@@ -48,7 +49,9 @@ class AttentionCall:
         sizes: by the names of the axes, with "batch" for the number of sequences.
         strides: each operand's, as Strides in attention.cuh has them.
         numbers: the scale, the length and the offset.
-        plain: whether its operands are contiguous, with no mask or bias and no number in memory.
+        queries: how many of each head's are computed.
+        plain: whether its operands are contiguous and used whole, with no mask or bias and no number in
+            memory.
     """
 
     call: Call
@@ -56,7 +59,8 @@ class AttentionCall:
     sizes: dict[str, int]
     strides: dict[str, list[int]]
     numbers: tuple[Number, Number, Number]
-    problem: bytes
+    queries: int | Expression
+    problem: bytes | Struct
     layout: bytes
     plain: bool
 
@@ -96,6 +100,7 @@ def checked_attention(
     length: Number | View | None,
     offset: Number | View,
     heads_first: bool,
+    queries: Number | None = None,
 ) -> AttentionCall:
     stored_length = length if isinstance(length, View) else None
     offset, stored_offset = number_or_view(offset)
@@ -115,7 +120,7 @@ def checked_attention(
     scores = (*batch, sizes["heads"], sizes["queries"], sizes["keys"])
 
     call.dtype_among((BOOL,), "mask")
-    call.dtype_among(tuple(dict.fromkeys([dtype, wide(dtype)])), "bias")
+    call.dtype_among(with_wide(dtype), "bias")
     if "bias_gradient" in call.views:
         if "bias" not in call.views:
             call.refuse("there is a bias_gradient, but no bias")
@@ -144,9 +149,19 @@ def checked_attention(
         *(_stored_integers(call, name, batch) for name in ("length", "offset")),
         *(strides.get(name, 0) for name in _LAID_OUT),
     )
-    problem = record(_PROBLEM, *(sizes[name] for name in _SIZES), bool(heads_first), bool(causal))
-    plain = list(call.views) == tokens and not any(isinstance(each, Strided) for each in operands.values())
-    return AttentionCall(call, dtype, sizes, strides, (scale, length, offset), problem, layout, plain)
+    used = call.count("queries", queries, sizes["queries"])
+    fields = {name: sizes[name] for name in _SIZES} | {
+        "heads_first": bool(heads_first),
+        "causal": bool(causal),
+    }
+    problem = (
+        record(_PROBLEM, *fields.values())
+        if queries is None
+        else struct(_PROBLEM, **{**fields, "queries": used})
+    )
+    windows = any(isinstance(each, Strided) for each in operands.values())
+    plain = list(call.views) == tokens and not windows and queries is None
+    return AttentionCall(call, dtype, sizes, strides, (scale, length, offset), used, problem, layout, plain)
 
 
 def _sizes(call: Call, names: list[str], heads_first: bool) -> dict[str, int]:

@@ -4,13 +4,6 @@
 // step past their end. A product that may lie outside an operand is taken in `size_t`.
 #pragma once
 
-#ifdef WITH_HALF
-#include <cuda_fp16.h>
-#endif
-#ifdef WITH_BFLOAT
-#include <cuda_bf16.h>
-#endif
-
 // `prelude` in variants.py includes the header of each of these only where it is used.
 struct __half;
 struct __nv_bfloat16;

@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from wholeprog.dsl.buffers import View
+from wholeprog.dsl.buffers import View, temporary
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import round_up
-from wholeprog.kernels.dtypes import FLOATS, HALVES, DType, wide
+from wholeprog.kernels.dtypes import FLOATS, HALVES, DType, wide, with_wide
 from wholeprog.kernels.families.epilogue import activation_code, call_with_residual
 from wholeprog.kernels.families.matvec import VECMAT_FINISH
 from wholeprog.kernels.families.windows import MOST_AXES, Padding, PerAxis, Sliding, slidings, spatial_axes
-from wholeprog.kernels.operands import MAX_ELEMENTS, Call, Number, record, temporary
+from wholeprog.kernels.operands import MAX_ELEMENTS, Call, Number, record
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, Entry, Operation, Request
 from wholeprog.kernels.strided import strides_of
 from wholeprog.kernels.variants import Template, Variant, blocks
@@ -131,7 +131,7 @@ def convolution(
     geometry = _geometry(call, "x", "weight", "out", stride, padding, dilation, groups, transposed)
     given = [name for name in _VECTORS if name in call.views]
     for name in given:
-        call.dtype_among(tuple(dict.fromkeys([x.dtype, wide(x.dtype)])), name)
+        call.dtype_among(with_wide(x.dtype), name)
         call.dtype(given[0], name)
         call.shaped(name, out.shape[1:2])
     call.number("epsilon", epsilon, wide(x.dtype), negative=False)

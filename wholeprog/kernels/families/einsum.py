@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wholeprog.dsl.buffers import View
+from wholeprog.dsl.buffers import View, temporary
 from wholeprog.dsl.schedule import Schedule, sequence
 from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import NUMBERS
@@ -22,7 +22,7 @@ from wholeprog.kernels.families.elementwise import multiply, outer
 from wholeprog.kernels.families.matmul import batched_matmul, matmul
 from wholeprog.kernels.families.matvec import matvec, vecmat
 from wholeprog.kernels.families.transpose import copy_with_strides
-from wholeprog.kernels.operands import Call, temporary
+from wholeprog.kernels.operands import Call
 from wholeprog.kernels.strided import strides_of
 
 _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")

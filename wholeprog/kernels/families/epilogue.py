@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from wholeprog.dsl.buffers import View
-from wholeprog.kernels.dtypes import F32, FLOATS, HALVES, DType, wide, wrapping
+from wholeprog.kernels.dtypes import F32, FLOATS, HALVES, DType, wide, with_wide, wrapping
 from wholeprog.kernels.operands import Call, Number, record
 
 # In the order of the enum in activation.cuh. The first release's plain kernels know only the first five.
@@ -87,13 +87,19 @@ def checked_product(
     call = call_with_residual(operation, factors, {"bias": bias}, residual, out, in_place)
     narrow = next((view.dtype for view in factors.values() if view.dtype in HALVES), None)
     dtype = narrow if narrow is not None else call.dtype()
-    call.dtype_among(tuple(dict.fromkeys([dtype, wide(dtype)])), *call.views)
+    call.dtype_among(with_wide(dtype), *factors)
+    return with_epilogue(call, dtype, activation, scale)
+
+
+def with_epilogue(call: Call, dtype: DType, activation: str | None, scale: Number | None) -> ProductCall:
+    call.dtype_among(with_wide(dtype), *_TYPED_APART)
     code = activation_code(call, activation, dtype)
     if scale is not None:
         if dtype not in FLOATS:
             call.refuse(f"a scale needs floating-point operands, not {dtype}")
         call.number("scale", scale, wide(dtype))
-    mixed = any(view.dtype != dtype for view in factors.values())
-    uniform = all(view.dtype == dtype for view in call.views.values())
-    plain = uniform and scale is None and residual is None and code < _PLAIN_ACTIVATIONS
-    return ProductCall(call, dtype, mixed, plain, code, 1 if scale is None else scale)
+    others = {name for name, view in call.views.items() if view.dtype != dtype}
+    plain = not others and scale is None and "residual" not in call.views and code < _PLAIN_ACTIVATIONS
+    return ProductCall(
+        call, dtype, not others <= set(_TYPED_APART), plain, code, 1 if scale is None else scale
+    )

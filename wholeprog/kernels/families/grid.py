@@ -7,14 +7,14 @@ from numbers import Real
 
 import numpy as np
 
-from wholeprog.dsl.buffers import View
+from wholeprog.dsl.buffers import View, temporary
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.kernels.dtypes import F32, F64, INTEGERS, U32, DType
 from wholeprog.kernels.families.histogram import HISTOGRAM, histogram
 from wholeprog.kernels.families.indexing import gather
 from wholeprog.kernels.families.scan import prefix_sum
 from wholeprog.kernels.families.sort import sorted_by
-from wholeprog.kernels.operands import MAX_ELEMENTS, Call, Number, record, temporary
+from wholeprog.kernels.operands import MAX_ELEMENTS, Call, Number, record
 from wholeprog.kernels.selection import OPERATIONS, Entry, Operation
 from wholeprog.kernels.variants import Template, Variant, blocks
 from wholeprog.plan.values import converted

@@ -7,8 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from wholeprog.dsl.buffers import View
-from wholeprog.dsl.expressions import Expression, Scalar
+from wholeprog.dsl.buffers import View, updates
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.kernels.dtypes import F32, F64, FLOATS, INDICES, INTEGERS, U8, U32, DType, listing, wide
 from wholeprog.kernels.families.elementwise import FILL, fill
@@ -16,6 +15,7 @@ from wholeprog.kernels.families.indexing import BINS_BYTES, block_share
 from wholeprog.kernels.operands import Call, Number, listed, number_or_view, record
 from wholeprog.kernels.selection import Entry, Operation, at_most
 from wholeprog.kernels.variants import THREADS, Template, Variant, blocks
+from wholeprog.plan.expressions import Expression, Scalar
 
 _COUNT = Template("histogram.cu", "histogram")
 
@@ -92,7 +92,7 @@ def histogram(
     share = block_share(values.size, bins) if private else 4 * THREADS
     return cleared + template(*choices).launch(
         values,
-        out,
+        updates(out),
         values.size,
         bins,
         share,

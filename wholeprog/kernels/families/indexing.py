@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from wholeprog.dsl.buffers import View
+from wholeprog.dsl.buffers import View, temporary, updates
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import KIB, round_up
 from wholeprog.kernels.dtypes import (
@@ -25,7 +25,7 @@ from wholeprog.kernels.dtypes import (
     wrapping,
 )
 from wholeprog.kernels.families.elementwise import FILL, fill
-from wholeprog.kernels.operands import Call, raw, temporary, word_bytes
+from wholeprog.kernels.operands import Call, raw, word_bytes
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, Entry, Operation, Request
 from wholeprog.kernels.variants import THREADS, Template, Variant, blocks
 
@@ -156,7 +156,9 @@ def scatter(
     )
     if owners is None:
         return moves
-    claims = _CLAIM_ROWS(index_type(indices)).launch(indices, owners, count, rows, grid=blocks(count))
+    claims = _CLAIM_ROWS(index_type(indices)).launch(
+        indices, updates(owners), count, rows, grid=blocks(count)
+    )
     return fill(owners) + claims + moves
 
 
@@ -171,7 +173,7 @@ def scatter_add(
     computed, size = wrapping(out.dtype), values.size
 
     def add_into(sums: View) -> Schedule:
-        arguments = values, indices, sums, size, lookup.rows, lookup.width
+        arguments = values, indices, updates(sums), size, lookup.rows, lookup.width
         if lookup.entry == "atomic":
             return lookup.kernel(_SCATTER_ADD, computed, indices).launch(
                 *arguments, *lookup.count, grid=blocks(size)
@@ -192,7 +194,7 @@ def accumulated(out: View, add_into: Callable[[View], Schedule]) -> Schedule:
     return (
         fill(sums)
         + add_into(sums)
-        + _ADD_NARROWING(out.dtype).launch(sums, out, out.size, grid=blocks(out.size))
+        + _ADD_NARROWING(out.dtype).launch(sums, updates(out), out.size, grid=blocks(out.size))
     )
 
 

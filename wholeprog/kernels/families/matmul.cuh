@@ -2,7 +2,7 @@
 #pragma once
 #include "epilogue.cuh"
 
-// _PRODUCT in matmul.py has this layout. A stride is the elements from one matrix of a batch to the next.
+// PRODUCT in matmul.py has this layout. A stride is the elements from one matrix of a batch to the next.
 struct Product {
     int m, n, k, a_stride, b_stride, activation;
 };

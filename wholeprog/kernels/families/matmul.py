@@ -15,11 +15,12 @@ from wholeprog.kernels.families.matvec import MATVEC, VECMAT, matrix_times_vecto
 from wholeprog.kernels.operands import Number, record, width_for
 from wholeprog.kernels.selection import Entry, Operation, Request, at_most
 from wholeprog.kernels.variants import Template, Variant, blocks
+from wholeprog.plan.expressions import maximum
 
 _TILED = Template("matmul_tiled.cu", "matmul_tiled")
 _TENSOR = Template("matmul_tensor.cu", "matmul_tensor")
 
-_PRODUCT = np.dtype([(name, "i4") for name in ("m", "n", "k", "a_stride", "b_stride", "activation")])
+PRODUCT = np.dtype([(name, "i4") for name in ("m", "n", "k", "a_stride", "b_stride", "activation")])
 _QUAD = 4
 _EITHER = (False, True)
 
@@ -66,12 +67,12 @@ class _Tiling:
         choices = itertools.product(forms, _EITHER, _EITHER, (1, self.width(dtype)))
         return [self.kernel(*form, *rest) for form, *rest in choices]
 
-    def entry(self, name: str) -> Entry:
-        def suits(request: Request) -> bool:
-            fills_tile = request["m"] > self.m // 2 and request["n"] > self.n // 2
-            tiles = self.tiles(request["m"], request["n"]) * request.sizes.get("batch", 1)
-            return not self.least_tiles or (fills_tile and tiles >= self.least_tiles)
+    def suits(self, request: Request) -> bool:
+        fills_tile = request["m"] > self.m // 2 and request["n"] > self.n // 2
+        tiles = self.tiles(request["m"], request["n"]) * request.sizes.get("batch", 1)
+        return not self.least_tiles or (fills_tile and tiles >= self.least_tiles)
 
+    def entry(self, name: str) -> Entry:
         each_thread = f"{self.m * self.n // self.threads} sums a thread"
         summary = f"register tiles, {each_thread}" if self.depth else "tensor cores, asynchronous copies"
         return Entry(
@@ -80,19 +81,19 @@ class _Tiling:
             summary,
             self.variants,
             limit=_needs_one_dtype if self.depth is None else lambda _: None,
-            suits=suits,
+            suits=self.suits,
         )
 
 
-_TILINGS = {
+TILINGS = {
     "tensor_128x128": _Tiling(128, 128, None, 256, HALVES, least_tiles=96),
     "tensor_64x64": _Tiling(64, 64, None, 128, HALVES, least_tiles=0),
     "tiled_128x128": _Tiling(128, 128, 8, 128, tuple(t for t in NUMBERS if t.itemsize <= 4), least_tiles=96),
     "tiled_64x64": _Tiling(64, 64, 16, 128, NUMBERS, least_tiles=48),
     "tiled_32x64": _Tiling(32, 64, 16, 128, NUMBERS, least_tiles=0),
 }
-_SMALLEST = _TILINGS["tiled_32x64"]
-_ENTRIES = [tiling.entry(name) for name, tiling in _TILINGS.items()]
+_SMALLEST = TILINGS["tiled_32x64"]
+_ENTRIES = [tiling.entry(name) for name, tiling in TILINGS.items()]
 _VECTOR = Entry(
     "vector",
     NUMBERS,
@@ -201,10 +202,12 @@ def _by_tiles(
     if entry == "vector" and rows is None:
         return matrix_times_vector(product, b, a) if transpose_b else vector_times_matrix(product, a, b)
 
-    tiling = _TILINGS.get(entry, _SMALLEST)  # the vector kernels cannot leave their one row alone
+    tiling = TILINGS.get(entry, _SMALLEST)  # the vector kernels cannot leave their one row alone
     width = width_for(dtype, call.views.values(), a.shape[-1], b.shape[-1], n, most=tiling.width(dtype))
     plain = product.plain and rows is None and tiling.has_plain_kernel(dtype)
     kernel = tiling.kernel(a.dtype, b.dtype, plain, transpose_a, transpose_b, width)
-    shape = record(_PRODUCT, m, n, k, m * k * many_a, k * n * many_b, product.activation)
+    shape = record(PRODUCT, m, n, k, m * k * many_a, k * n * many_b, product.activation)
     arguments = (call.views.get("bias"), out, shape) if plain else (shape, wanted_rows, *product.epilogue)
-    return kernel.launch(a, b, *arguments, grid=tiling.tiles(m, n) * batch, block=tiling.threads)
+    # A batch's blocks find their matrix by the whole of m. One block at least keeps the launch in its chain.
+    down = blocks(m, tiling.m) if batch > 1 else maximum(blocks(wanted_rows, tiling.m), 1)
+    return kernel.launch(a, b, *arguments, grid=down * blocks(n, tiling.n) * batch, block=tiling.threads)

@@ -13,19 +13,20 @@ constexpr int WARP_N = 32;
 // Only the first `rows` rows of each matrix are computed.
 template <int TILE, bool TRANSPOSE_A, bool TRANSPOSE_B, int WIDTH, class T, class Epilogue>
 INLINE void multiply(const T* a, const T* b, const Product& product, int rows, const Epilogue& epilogue) {
-    constexpr int THREADS = 2 * TILE, WARP_M = TILE / 2, PITCH = WARP_N + 8;
+    constexpr int THREADS = 2 * TILE, WARP_M = TILE / 2;
+    using Tile = WarpTile<T, WARP_M, WARP_N>;
     __shared__ union {
         struct {
             Panel<T, TILE, DEPTH, !TRANSPOSE_A> a;
             Panel<T, TILE, DEPTH, TRANSPOSE_B> b;
         } panels[2];
-        float results[THREADS / WARP][FRAGMENT][PITCH];
+        typename Tile::Staging results[THREADS / WARP];
     } shared;
 
     const Placement<TILE, TILE> tile(product);
     if (tile.row >= rows) return;
     const int m = product.m, n = product.n, k = product.k;
-    const int lane = lane_index(), warp = threadIdx.x / WARP;
+    const int warp = threadIdx.x / WARP;
     const int warp_row = warp % 2 * WARP_M, warp_column = warp / 2 * WARP_N;
     a += tile.matrix * product.a_stride + (TRANSPOSE_A ? tile.row : tile.row * k);
     b += tile.matrix * product.b_stride + (TRANSPOSE_B ? tile.column * k : tile.column);
@@ -38,7 +39,7 @@ INLINE void multiply(const T* a, const T* b, const Product& product, int rows, c
                                                               TRANSPOSE_B ? k : n, n - tile.column, k - done);
     };
 
-    WarpTile<T, WARP_M, WARP_N> sums;
+    Tile sums;
     start_copies(0, 0);
     for (int done = 0, buffer = 0; done < k; done += DEPTH, buffer ^= 1) {
         await_copies();
@@ -49,22 +50,10 @@ INLINE void multiply(const T* a, const T* b, const Product& product, int rows, c
     }
     __syncthreads();
 
-    // Sums pass through shared memory, so that each lane stores four neighbouring ones and each row is whole
-    // sectors.
-    auto& results = shared.results[warp];
-#pragma unroll
-    for (int i = 0; i < sums.DOWN; i++) {
-        sums.template spread<PITCH>(i, results[0]);
-        __syncwarp();
-#pragma unroll 1
-        for (int line = lane / 8; line < FRAGMENT; line += 4) {
-            const int row = tile.row + warp_row + i * FRAGMENT + line, column = lane % 8 * 4;
-            if (row >= rows) break;
-            epilogue.template put<WIDTH>((tile.matrix * m + row) * n, tile.column + warp_column + column, n,
-                                         load<4>(&results[line][column]));
-        }
-        __syncwarp();
-    }
+    sums.each(shared.results[warp], rows - tile.row - warp_row, [&](int row, int column, auto quad) {
+        const int start = (tile.matrix * m + tile.row + warp_row + row) * n;
+        epilogue.template put<WIDTH>(start, tile.column + warp_column + column, n, quad);
+    });
 }
 
 template <int TILE, bool TRANSPOSE_A, bool TRANSPOSE_B, int WIDTH>
@@ -79,6 +68,5 @@ template <class T, int TILE, bool TRANSPOSE_A, bool TRANSPOSE_B, int WIDTH, clas
 __global__ void __launch_bounds__(2 * TILE, 1)
     matmul_tensor_general(const T* __restrict__ a, const T* __restrict__ b, Product product, int rows,
                           EPILOGUE_PARAMETERS) {
-    multiply<TILE, TRANSPOSE_A, TRANSPOSE_B, WIDTH>(a, b, product, min(rows, product.m),
-                                                    GENERAL_EPILOGUE(T, T));
+    multiply<TILE, TRANSPOSE_A, TRANSPOSE_B, WIDTH>(a, b, product, rows, GENERAL_EPILOGUE(T, T));
 }

@@ -95,6 +95,6 @@ template <class A, class B, int TILE_M, int TILE_N, int DEPTH, int THREADS, bool
           bool TRANSPOSE_B, int WIDTH, class Real = Wide<A>>
 __global__ void __launch_bounds__(THREADS, 2)
     matmul_tiled_general(const A* a, const B* b, Product product, int rows, EPILOGUE_PARAMETERS) {
-    multiply<TILE_M, TILE_N, DEPTH, THREADS, TRANSPOSE_A, TRANSPOSE_B, WIDTH>(
-        a, b, product, min(rows, product.m), GENERAL_EPILOGUE(A, B));
+    multiply<TILE_M, TILE_N, DEPTH, THREADS, TRANSPOSE_A, TRANSPOSE_B, WIDTH>(a, b, product, rows,
+                                                                              GENERAL_EPILOGUE(A, B));
 }

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 
-from wholeprog.dsl.buffers import View
+from wholeprog.dsl.buffers import View, temporary
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import WARP_SIZE, round_up
 from wholeprog.kernels.dtypes import NUMBERS, DType, wide, widths, wrapping
 from wholeprog.kernels.families.epilogue import ProductCall, checked_product, factor_types
-from wholeprog.kernels.operands import Number, temporary, width_for
+from wholeprog.kernels.operands import Number, width_for
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, Entry, Operation, Request
 from wholeprog.kernels.variants import THREADS, Template, Variant, blocks
 

@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from wholeprog.dsl.buffers import View
+from wholeprog.dsl.buffers import View, temporary
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import WARP_SIZE, round_up
 from wholeprog.kernels.dtypes import NUMBERS, DType, wide, widths, wrapping
 from wholeprog.kernels.families.transpose import TRANSPOSE, transpose
-from wholeprog.kernels.operands import Call, listed, temporary, width_for
+from wholeprog.kernels.operands import Call, listed, width_for
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, OPERATIONS, Entry, Operation, Request, at_most
 from wholeprog.kernels.variants import THREADS, Template, Variant, blocks
 

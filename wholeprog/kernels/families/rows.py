@@ -1,14 +1,19 @@
-"""Softmax and normalisation along the last axis. With `in_place=True` an output may be exactly an input."""
+"""Softmax and normalisation along the last axis.
+
+With `in_place=True` an output may be exactly an input. With `rows=`, which may vary at run time, only so many
+rows are computed, counting through all the leading axes, and the rest are left alone.
+"""
 
 from __future__ import annotations
 
-from wholeprog.dsl.buffers import View
+from wholeprog.dsl.buffers import View, updates
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import KIB, WARP_SIZE
 from wholeprog.kernels.dtypes import FLOATS, wide, widths
 from wholeprog.kernels.operands import Call, Number, width_for
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, OPERATIONS, Entry, Operation, Request, at_most
 from wholeprog.kernels.variants import THREADS, Template, blocks
+from wholeprog.plan.expressions import maximum
 
 _SOFTMAX = Template("rows.cu", "softmax")
 _NORMALIZE = Template("rows.cu", "normalize")
@@ -60,14 +65,18 @@ for _name in _KERNELS:
     _register(_name)
 
 
-def softmax(x: View, out: View, *, in_place: bool = False, using: str | None = None) -> Schedule:
+def softmax(
+    x: View, out: View, *, rows: Number | None = None, in_place: bool = False, using: str | None = None
+) -> Schedule:
     """out = exp(x) / sum(exp(x)), without overflow."""
-    return _softmax(Call("softmax", {"x": x}, {"out": out}, in_place=in_place), using)
+    return _softmax(Call("softmax", {"x": x}, {"out": out}, in_place=in_place), rows, using)
 
 
-def log_softmax(x: View, out: View, *, in_place: bool = False, using: str | None = None) -> Schedule:
+def log_softmax(
+    x: View, out: View, *, rows: Number | None = None, in_place: bool = False, using: str | None = None
+) -> Schedule:
     """out = x - log(sum(exp(x))), without overflow."""
-    return _softmax(Call("log_softmax", {"x": x}, {"out": out}, in_place=in_place), using)
+    return _softmax(Call("log_softmax", {"x": x}, {"out": out}, in_place=in_place), rows, using)
 
 
 def layer_norm(
@@ -77,13 +86,14 @@ def layer_norm(
     weight: View | None = None,
     bias: View | None = None,
     epsilon: Number = 1e-5,
+    rows: Number | None = None,
     in_place: bool = False,
     using: str | None = None,
 ) -> Schedule:
     """out = (x - mean) / sqrt(variance + epsilon) * weight + bias."""
     reads = {"x": x, "weight": weight, "bias": bias}
     call = Call("layer_norm", reads, {"out": out}, optional=["weight", "bias"], in_place=in_place)
-    return _normalize(call, epsilon, using)
+    return _normalize(call, epsilon, rows, using)
 
 
 def rms_norm(
@@ -92,12 +102,13 @@ def rms_norm(
     *,
     weight: View | None = None,
     epsilon: Number = 1e-5,
+    rows: Number | None = None,
     in_place: bool = False,
     using: str | None = None,
 ) -> Schedule:
     """out = x / sqrt(mean(x * x) + epsilon) * weight."""
     call = Call("rms_norm", {"x": x, "weight": weight}, {"out": out}, optional=["weight"], in_place=in_place)
-    return _normalize(call, epsilon, using)
+    return _normalize(call, epsilon, rows, using)
 
 
 def residual_rms_norm(
@@ -108,6 +119,7 @@ def residual_rms_norm(
     *,
     weight: View | None = None,
     epsilon: Number = 1e-5,
+    rows: Number | None = None,
     in_place: bool = False,
     using: str | None = None,
 ) -> Schedule:
@@ -119,7 +131,7 @@ def residual_rms_norm(
     Call(
         call.operation, {"weight": weight}, {"total": total}, optional=["weight"]
     )  # written before it is read
-    return _normalize(call, epsilon, using)
+    return _normalize(call, epsilon, rows, using)
 
 
 def _planned(call: Call, using: str | None) -> tuple[int, int, int, bool]:
@@ -129,9 +141,10 @@ def _planned(call: Call, using: str | None) -> tuple[int, int, int, bool]:
     return rows, columns, *_GROUPS[OPERATIONS[call.operation].choose(call.dtype(), (rows, columns), using)]
 
 
-def _softmax(call: Call, using: str | None) -> Schedule:
+def _softmax(call: Call, wanted: Number | None, using: str | None) -> Schedule:
     rows, columns, group, cached = _planned(call, using)
     x, out = call.views.values()
+    used = call.count("rows", wanted, rows)
     if not x.size:
         return call.nothing()
     kernel = _SOFTMAX(
@@ -140,14 +153,15 @@ def _softmax(call: Call, using: str | None) -> Schedule:
     threads = max(group, THREADS)
     shared = threads // group * columns * x.dtype.itemsize * cached
     return kernel.launch(
-        x, out, rows, columns, grid=blocks(rows * group, threads), block=threads, shared=shared
+        x, out, used, columns, grid=maximum(blocks(used, threads // group), 1), block=threads, shared=shared
     )
 
 
-def _normalize(call: Call, epsilon: Number, using: str | None) -> Schedule:
+def _normalize(call: Call, epsilon: Number, wanted: Number | None, using: str | None) -> Schedule:
     rows, columns, group, cached = _planned(call, using)
     dtype = call.dtype()
     call.number("epsilon", epsilon, wide(dtype), negative=False)
+    used = call.count("rows", wanted, rows)
     if not rows * columns:
         return call.nothing()
     block_rows, shared_rows = 1, int(cached)
@@ -155,14 +169,16 @@ def _normalize(call: Call, epsilon: Number, using: str | None) -> Schedule:
         block_rows = _WARPS * min(_MOST_ROWS_A_WARP, blocks(rows, _WARPS * _BLOCKS_BEFORE_PASSES))
         shared_rows = _WARPS + 2
     width = width_for(dtype, call.views.values(), columns)
-    views = map(call.views.get, ("x", "residual", "weight", "bias", "out", "total"))
+    views = map(call.views.get, ("x", "residual", "weight", "bias", "out"))
+    total = updates(call.views["total"]) if "total" in call.views else None  # a long row is read back from it
     return _NORMALIZE(dtype, _KERNELS[call.operation][1], group, cached, width).launch(
         *views,
-        rows,
+        total,
+        used,
         columns,
         block_rows,
         epsilon,
-        grid=blocks(rows, block_rows),
+        grid=maximum(blocks(used, block_rows), 1),
         block=max(group, THREADS),
         shared=shared_rows * columns * dtype.itemsize,
     )

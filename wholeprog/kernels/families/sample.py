@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from wholeprog.dsl.buffers import View
-from wholeprog.dsl.expressions import Expression
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.kernels.dtypes import F32, FLOATS, INDICES
 from wholeprog.kernels.families.indexing import INDEX_TYPES, index_type
 from wholeprog.kernels.operands import Call, Number
 from wholeprog.kernels.selection import Entry, Operation
 from wholeprog.kernels.variants import Template
+from wholeprog.plan.expressions import Expression
 
 _DRAW = Template("sample.cu", "sample")
 

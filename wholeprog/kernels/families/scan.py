@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from wholeprog.dsl.buffers import View
+from wholeprog.dsl.buffers import Promise, View, temporary, updates
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.kernels.dtypes import NUMBERS, U32, U64, DType, wide, wrapping
 from wholeprog.kernels.families.elementwise import FILL, fill
 from wholeprog.kernels.families.transpose import TRANSPOSE, transpose
-from wholeprog.kernels.operands import Call, temporary
+from wholeprog.kernels.operands import Call
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, Entry, Operation, Request, at_most
 from wholeprog.kernels.variants import Template, Variant, blocks
 
@@ -94,13 +94,13 @@ def prefix_sum(
 
 
 def with_lookback(
-    dtype: DType, tiles: int, needed: bool, launch: Callable[[View | None], Schedule]
+    dtype: DType, tiles: int, needed: bool, launch: Callable[[Promise | None], Schedule]
 ) -> Schedule:
     """A launch with the zeroed state that lookback.cuh describes. Tiles with no predecessor need none."""
     if not needed:
         return launch(None)
     state = temporary(U64, 1 + tiles * wide(dtype).itemsize // U32.itemsize, "lookback")
-    return fill(state.view(U32)) + launch(state)
+    return fill(state.view(U32)) + launch(updates(state))
 
 
 def _by_lookback(x: View, out: View, length: int, exclusive: int) -> Schedule:

@@ -6,11 +6,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from wholeprog.dsl.buffers import View
+from wholeprog.dsl.buffers import View, temporary
 from wholeprog.dsl.schedule import Schedule, sequence
 from wholeprog.kernels.dtypes import ANYTHING, FLOATS, INDICES, NUMBERS, U32, WORDS, DType
 from wholeprog.kernels.families.scan import PREFIX_SUM, prefix_sum
-from wholeprog.kernels.operands import Call, raw, record, temporary
+from wholeprog.kernels.operands import Call, raw, record
 from wholeprog.kernels.selection import OPERATIONS, Entry, Operation, at_most
 from wholeprog.kernels.variants import Template, Variant, blocks
 

@@ -6,7 +6,7 @@ their end, and a segment that ends before it starts is empty.
 
 from __future__ import annotations
 
-from wholeprog.dsl.buffers import View
+from wholeprog.dsl.buffers import View, updates
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.kernels.dtypes import INDICES, NUMBERS, DType, widths, wrapping
@@ -104,7 +104,7 @@ def spmv_coo(
 
     def add_into(sums: View) -> Schedule:
         sizes = out.size, values.size, x.size
-        return _COO(*types).launch(rows, columns, values, x, sums, *sizes, grid=blocks(values.size))
+        return _COO(*types).launch(rows, columns, values, x, updates(sums), *sizes, grid=blocks(values.size))
 
     return fill(out) + accumulated(out, add_into)
 

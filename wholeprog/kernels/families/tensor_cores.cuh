@@ -127,4 +127,21 @@ template <class T, int ROWS, int COLUMNS> struct WarpTile {
             pack_at<2>(own + 8 * PITCH + 8 * j) = {values[2], values[3]};
         }
     }
+
+    // Calls visit(row, column, quad) for the first `rows` rows. The sums pass through shared memory, so that
+    // a lane gets four neighbouring ones, and eight lanes a row.
+    using Staging = float[FRAGMENT][COLUMNS + 8];
+    template <class Visit> INLINE void each(Staging& staging, int rows, Visit visit) const {
+        static_assert(COLUMNS == 32);
+        const int column = lane_index() % 8 * 4;
+#pragma unroll
+        for (int i = 0; i < DOWN; i++) {
+            spread<COLUMNS + 8>(i, staging[0]);
+            __syncwarp();
+#pragma unroll 1
+            for (int line = lane_index() / 8; line < min(FRAGMENT, rows - i * FRAGMENT); line += 4)
+                visit(i * FRAGMENT + line, column, load<4>(&staging[line][column]));
+            __syncwarp();
+        }
+    }
 };
