@@ -80,9 +80,7 @@ def measure(operation: str, case: Case, target: str) -> Measured:
     function = getattr(kernels, operation)
     with wp.open_device("software", target) as device:
         schedule = case.verify(function, device)
-        with device.load(wp.Plan(schedule).realize(target)) as program:
-            program.update(case.bound()[2])
-            counters = list(program.counters().values())
+        counters = case.counters(function, device)
     stacks = sum(variant.kernel.image(target).stack for variant in launched_variants(schedule))
     return Measured(counters, stacks + sum(launch.local_bytes for launch in counters))
 

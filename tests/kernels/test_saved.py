@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import wholeprog as wp
-from tests.support.catalog import Case, Out
+from tests.support.catalog import Case, Out, checking_device
+from tests.support.catalog.cases import case_for
 from tests.support.catalog.contract import launches_of, rebuilt
 from tests.support.toolkit import FIXTURES, ROOT
 from wholeprog import kernels
@@ -21,29 +22,28 @@ STORED = FIXTURES / "catalog" / "kernels-1.zip"  # never rewritten: archives of 
 STORED_LAYERS = FIXTURES / "catalog" / "kernels-1-layers.zip"
 RELEASED_LAUNCHES = FIXTURES / "catalog" / "launches-1.jsonl"
 
-RELEASED_KERNELS_ALONE = """
+RELEASED_CALLS = [
+    ("fill", "f4", (4100,), "sm_121"),
+    ("fill", "f4", (4100,), "sm_86"),
+    ("layer_norm", "f4", (37, 72), "sm_86"),
+    ("matmul", "f4", (136, 72, 40), "sm_86"),
+    ("matmul", "f2", (136, 72, 40), "sm_86"),
+    ("matvec", "f4", (300, 1032), "sm_86"),
+    ("attention", "f4", (2, 37, 300, 64), "sm_86"),
+    ("attention", "f4", (4, 1, 1300, 64), "sm_86"),
+]
+RELEASED_KERNELS_ALONE = f"""
 import sys
 sys.modules["cuda"] = None
-import numpy as np
 import wholeprog as wp
-from tests.support.catalog import Case, Out
 from tests.support.catalog.cases import case_for
 from wholeprog import kernels
 
-assert [len(kernels.load_compiled(path)) for path in sys.argv[1:]] == [1, 7]
-for target in ("sm_121", "sm_86"):
-    with wp.open_device("software", target) as device:
-        Case(Out(np.float32, np.full(9, 2.5)), 2.5).verify(kernels.fill, device)
-with wp.open_device("software", "sm_86") as device:
-    for operation, dtype, shape in [
-        ("layer_norm", "f4", (37, 72)),
-        ("matmul", "f4", (136, 72, 40)),
-        ("matmul", "f2", (136, 72, 40)),
-        ("matvec", "f4", (300, 1032)),
-        ("attention", "f4", (2, 37, 300, 64)),
-        ("attention", "f4", (4, 1, 1300, 64)),
-    ]:
-        case_for(operation, dtype, shape).verify(getattr(kernels, operation), device)
+assert [len(kernels.load_compiled(path)) for path in sys.argv[2:]] == [1, 7]
+for number, (operation, dtype, shape, target) in enumerate({RELEASED_CALLS}):
+    operands, options, *_ = case_for(operation, dtype, shape).bound()
+    wp.Plan(getattr(kernels, operation)(*operands,
+    **options)).realize(target).save(f"{{sys.argv[1]}}/{{number}}.wplan")
 """
 
 WITHOUT_A_COMPILER = """
@@ -110,12 +110,15 @@ def test_a_schedule_saves_just_its_catalog_kernels_and_the_bytes_repeat(tmp_path
     assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
 
 
-def test_what_the_first_release_saved_serves_with_no_compiler():
-    """The warnings show that the stored code ran, and not code from the cache."""
-    command = [sys.executable, "-c", RELEASED_KERNELS_ALONE, STORED, STORED_LAYERS]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+def test_what_the_first_release_saved_serves_with_no_compiler(tmp_path):
+    environment = os.environ | {"WHOLEPROG_CACHE": str(tmp_path / "empty")}
+    command = [sys.executable, "-c", RELEASED_KERNELS_ALONE, tmp_path, STORED, STORED_LAYERS]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert re.findall(r"PlanWarning: (\w+)", done.stderr) == ["normalize", "attention_tiled"]
+    for number, (*call, target) in enumerate(RELEASED_CALLS):
+        with checking_device(target) as device:
+            case_for(*call).verify_image(wp.Image.load(tmp_path / f"{number}.wplan"), device)
 
 
 def test_a_compiler_corrects_what_the_first_release_saved(one_device):

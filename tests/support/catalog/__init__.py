@@ -64,13 +64,19 @@ class Case:
             outputs,
         )
 
-    def verify(self, function, device, *, shift=0, scalars=None, **more):
-        """Run it twice, the second time on stale scratch, and check every buffer. Returns the schedule."""
-        operands, options, contents, outputs = self.bound(shift)
+    def verify(self, function, device, *, shift=0, **more):
+        """Make the call and check its image. Returns the schedule."""
+        operands, options, *_ = self.bound(shift)
         schedule = function(*operands, **options, **more)
-        with device.load(wp.Plan(schedule).realize(device.target)) as program:
+        self.verify_image(wp.Plan(schedule).realize(device.target), device, shift)
+        return schedule
+
+    def verify_image(self, image, device, shift=0):
+        """Run it twice, the second time on stale temporaries, and check every buffer."""
+        *_, contents, outputs = self.bound(shift)
+        with device.load(image) as program:
             for _ in range(2):
-                program.update(contents | (scalars or {}))
+                program.update(contents)
                 program.run()
             for name, before in contents.items():
                 after = program[name].get()
@@ -78,7 +84,13 @@ class Case:
                 assert after[:untouched].tobytes() == before[:untouched].tobytes(), f"{name} was overwritten"
                 if name in outputs:
                     self.compare(after[untouched:], np.ravel(outputs[name].expected))
-        return schedule
+
+    def counters(self, function, device, **more):
+        """The software device's counters for each launch of the call."""
+        operands, options, contents, _ = self.bound()
+        with device.load(wp.Plan(function(*operands, **options, **more)).realize(device.target)) as program:
+            program.update(contents)
+            return list(program.counters().values())
 
     def compare(self, found, expected):
         if self.ulps is None or not is_float(found.dtype):

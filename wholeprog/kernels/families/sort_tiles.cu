@@ -40,7 +40,8 @@ struct AlreadyDigit {
 // One pass of a device-wide sort. A block orders its tile by the digit in shared memory, so that keys with
 // the same digit are written side by side, at the `offsets` that the digit counts gave.
 template <class Bits, class Value>
-__global__ void __launch_bounds__(THREADS, sizeof(Bits) / 8)  // else ptxas spills wide keys for one more block
+__global__ void __launch_bounds__(THREADS,
+                                  sizeof(Bits) / 8)  // else ptxas spills wide keys for one more block
     sort_by_digit(const Bits* __restrict__ keys, const Value* __restrict__ values,
                   Bits* __restrict__ keys_out, Value* __restrict__ values_out,
                   const int* __restrict__ offsets, int length, int shift, Order order) {
