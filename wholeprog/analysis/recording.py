@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wholeprog.analysis import cost
-from wholeprog.analysis.cost import Floats, Load
 from wholeprog.analysis.profiles import Profile
-from wholeprog.analysis.timings import Integers
+from wholeprog.analysis.timings import COUNTS
 from wholeprog.device import Counters
 from wholeprog.errors import DeviceError, PlanError
 from wholeprog.figures import ARITHMETIC, SECTOR_BYTES, Figures
@@ -45,12 +44,16 @@ def profile(
     facts, counting = program.device.facts, _counting_program(program, counters)
     run = partial(Program.profile, batch=batch, index=index, timeout=timeout, progress=progress)
 
-    load = conflicts = None
+    counted = None
     if counting is not None:
-        timings, counts = _run_counted(counting, run)
-        load, conflicts = _work_of(counting, counting._select(batch, index).indices, timings, counts)
+        timings, counted = _run_counted(counting, run)
     if counting is not program:
         timings = run(program)
+    if counted is not None and len(counted) != len(timings):
+        raise PlanError(
+            f"{len(timings):,} launches ran, and {len(counted):,} in the program given as counters=; "
+            "give both the same inputs"
+        )
     if not len(timings):
         raise PlanError("the profiled batches hold no launch, so there is nothing to report")
 
@@ -66,8 +69,7 @@ def profile(
         figures=figures or cost.figures(facts.target, sm_count=facts.sm_count),
         launches=timings,
         untimed=program.launches_in(batch, index) - len(timings),
-        _load=load,
-        _bank_conflicts=conflicts,
+        _counts=counted,
     )
 
 
@@ -89,14 +91,18 @@ def _counting_program(program: Program, counters: bool | Program | None) -> Prog
     return counting
 
 
-def _run_counted(program: Program, run: Callable[[Program], NDArray[Any]]) -> tuple[NDArray[Any], Floats]:
-    """The timings, and a row for every launch that ran: flops by kind, bytes, instructions, conflicts."""
-    counts = array("d")
+def _run_counted(
+    program: Program, run: Callable[[Program], NDArray[Any]]
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The timings, and a `COUNTS` record for each."""
+    ordinals, numbers = array("q"), array("d")
 
     def record(qmd: int, counters: Counters) -> None:
-        counts.extend([counters.flops_by_kind.get(kind, 0) for kind in ARITHMETIC])
-        counts.extend((SECTOR_BYTES * counters.distinct_sectors, sum(counters.instructions.values())))
-        counts.append(counters.bank_conflicts)
+        if (ordinal := program._namer.ordinal_of(qmd)) is not None:
+            ordinals.append(ordinal)
+            numbers.extend([counters.flops_by_kind.get(kind, 0) for kind in ARITHMETIC])
+            numbers.extend((SECTOR_BYTES * counters.distinct_sectors, sum(counters.instructions.values())))
+            numbers.extend((counters.bank_conflicts, *counters.grid))
 
     program.device.synchronize()
     program.device.raw.observe(record)
@@ -104,19 +110,9 @@ def _run_counted(program: Program, run: Callable[[Program], NDArray[Any]]) -> tu
         timings = run(program)
     finally:
         program.device.raw.observe(None)
-    return timings, np.frombuffer(counts).reshape(-1, len(ARITHMETIC) + 3)
-
-
-def _work_of(
-    program: Program, batches: list[int], timings: NDArray[Any], counts: Floats
-) -> tuple[Load, Integers]:
-    """Batches ran one at a time and the profiled ones in order, so the others' rows only need leaving out."""
-    image = program.image
-    if len(counts) != len(timings):
-        timed = np.isin(batches, timings["batch"])
-        counts = counts[np.repeat(timed, image.description.launch_counts[batches])]
-    blocks = image.qmd_column("grid_x") * image.qmd_column("grid_y") * image.qmd_column("grid_z")
-    flops, (bytes_, instructions, conflicts) = counts[:, : len(ARITHMETIC)], counts[:, len(ARITHMETIC) :].T
-    return Load(flops, bytes_, instructions, blocks[timings["launch"]].astype(np.float64)), conflicts.astype(
-        np.int64
-    )
+    # Launches ran one at a time, in order. Those of batches that are not profiled have counts and no timing,
+    # and those whose grid was zero have a timing of no length and no counts.
+    counted = np.zeros(len(timings), COUNTS)
+    timed = np.isin(np.array(ordinals), timings["launch"])
+    counted[timings["end"] > timings["start"]] = np.frombuffer(numbers, COUNTS)[timed]
+    return timings, counted

@@ -15,7 +15,7 @@ from wholeprog.analysis.cost import Advice, Costs, Estimate, Load, advice_from, 
 from wholeprog.analysis.residency import Occupancy, occupancy
 from wholeprog.encoding.targets import RESERVED_SHARED_BYTES
 from wholeprog.errors import PlanError
-from wholeprog.figures import Figures
+from wholeprog.figures import ARITHMETIC, Figures
 from wholeprog.image.image import Image
 from wholeprog.image.symbols import Role, Storage
 from wholeprog.qmd.codec import decode_qmd
@@ -23,6 +23,16 @@ from wholeprog.qmd.versions import qmd_version
 from wholeprog.validation import checked_integer
 
 GROUPINGS = ("kernel", "name", "batch", "launch")
+# What the software device counted for one run of a launch.
+COUNTS = np.dtype(
+    [
+        ("flops", "f8", len(ARITHMETIC)),
+        ("bytes", "f8"),
+        ("instructions", "f8"),
+        ("bank_conflicts", "f8"),
+        ("grid", "f8", 3),
+    ]
+)
 
 Integers = NDArray[np.int64]
 
@@ -81,8 +91,7 @@ class TimedRun:
     figures: Figures
     launches: NDArray[Any]
     untimed: int
-    _load: Load | None
-    _bank_conflicts: Integers | None = None
+    _counts: NDArray[Any] | None
     _groupings: dict[str, Groups] = field(default_factory=dict)
 
     def __repr__(self) -> str:
@@ -134,6 +143,13 @@ class TimedRun:
         return lengths
 
     @cached_property
+    def _load(self) -> Load | None:
+        if (counts := self._counts) is None:
+            return None
+        blocks = np.maximum(counts["grid"].prod(axis=1), 1)
+        return Load(counts["flops"], counts["bytes"], counts["instructions"], blocks)
+
+    @cached_property
     def _costs(self) -> Costs | None:
         return self._load and costs_of(self._load, self.figures)
 
@@ -176,6 +192,9 @@ class TimedRun:
         launch = decode_qmd(self.image.qmd[ordinal * qmd_version(target).slot :], target)
         sums = self._costs and Costs(*(column[runs] for column in self._costs)).summed()
         seconds = int(lengths.sum()) / 1e9
+        # A grid that is worked out during the run is not in the image's QMD.
+        counts = self._counts
+        width, height, depth = launch.grid if counts is None else map(int, counts["grid"][runs[0]])
         return Row(
             name=name,
             runs=len(runs),
@@ -185,7 +204,7 @@ class TimedRun:
             longest=int(lengths[0]) / 1e9,
             launch=ordinal,
             kernel=description.kernels[description.labels[self._label_numbers[runs[0]]].kernel].name,
-            grid=launch.grid,
+            grid=(width, height, depth),
             block=launch.block,
             occupancy=occupancy(
                 target,
@@ -195,7 +214,7 @@ class TimedRun:
                 barriers=launch.barriers,
             ),
             estimate=sums and estimate_from(sums, self.figures),
-            bank_conflicts=None if self._bank_conflicts is None else int(self._bank_conflicts[runs].sum()),
+            bank_conflicts=None if counts is None else int(counts["bank_conflicts"][runs].sum()),
         )
 
 

@@ -39,7 +39,9 @@ class ModelledClock:
         return elapsed
 
 
-def counters_of(tallies: Sequence[Any], nanoseconds: int, conflicts: int) -> Counters:
+def counters_of(
+    tallies: Sequence[Any], nanoseconds: int, conflicts: int, grid: tuple[int, int, int]
+) -> Counters:
     opcodes, classes = Counter[str](), Counter[str]()
     for tally in tallies:
         for (opcode, definition), count in zip(definitions().items(), tally.opcodes, strict=False):
@@ -66,4 +68,5 @@ def counters_of(tallies: Sequence[Any], nanoseconds: int, conflicts: int) -> Cou
         flops_by_kind={kind: count for kind, count in flops.items() if count},
         modelled_nanoseconds=nanoseconds,
         bank_conflicts=conflicts,
+        grid=grid,
     )

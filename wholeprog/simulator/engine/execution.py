@@ -134,7 +134,7 @@ class Execution:
     def counters(self, nanoseconds: int) -> Counters:
         workers = [core.worker for core in self.cores]
         conflicts = sum(worker.bank_conflicts for worker in workers)
-        return counters_of([worker.tally for worker in workers], nanoseconds, conflicts)
+        return counters_of([worker.tally for worker in workers], nanoseconds, conflicts, self.launch.grid)
 
     def retire(self) -> None:
         for core in self.cores:
