@@ -18,6 +18,7 @@ SEVERITIES = {
     "shared-race": "error",
     "global-race": "error",
     "launch-race": "error",
+    "false-promise": "error",
     "uninitialised-read": "error",
     "missing-fence": "warning",
     "absent-lane": "warning",

@@ -161,6 +161,16 @@ class SoftwareDevice:
             raise DeviceError(f"the {size} bytes at {address:#x} are not inside one mapping")
         region.mark_unwritten(address - region.address, size)
 
+    def unordered_launches(self) -> set[int]:
+        """Inside `on_footprint`'s callback: the QMDs of the launches that may have overlapped this one."""
+        return self._require_checks().unordered_launches()
+
+    def report(self, finding: RawFault) -> None:
+        """Inside a callback: add a finding to the checks', and stop the run if one of theirs would."""
+        checking = self._require_checks()
+        if not checking.checks._consider(checking.name(finding)):
+            raise Faulted(finding)
+
     def on_footprint(self, callback: Callable[[int, int, Ranges], object] | None) -> None:
         """With `check=True`, have each launch's footprint in global memory reported when the launch ends.
 

@@ -68,6 +68,7 @@ class Checking:
         self._passed: set[Hashable] = set()  # findings that need not be named again
         self._locks = reserve(locks.LOCKS * locks.LOCK_BYTES)
         self._pool = reserve(footprints.pool_bytes(0))
+        self._ending = 0, 0  # the serial number of the launch that ended last, and of its chain's first
         self._marking = 0  # the launch whose marks are in the pool
         self._marks: dict[int, list[NDArray[np.uint64]]] = {}  # taken out of it, for launches that go on
         self._start_clock()
@@ -122,9 +123,13 @@ class Checking:
                     self._passed.add(key)
         return None
 
-    def finish(self, serial: int, launch: Scheduled) -> None:
+    def unordered_launches(self) -> set[int]:
+        serial, chain_start = self._ending
+        return {launch.qmd for number, launch in self._recent.items() if not chain_start <= number <= serial}
+
+    def finish(self, serial: int, chain_start: int, launch: Scheduled) -> None:
         self._put_marks_aside()
-        marks = self._marks.pop(serial, None)
+        marks, self._ending = self._marks.pop(serial, None), (serial, chain_start)
         if marks and self.on_footprint:
             self.on_footprint(launch.qmd, self._grid_id(launch), footprints.ranges_of(marks))
 

@@ -197,7 +197,8 @@ class Execution:
         if self._fault and not any(self._may_fail_sooner(core, self._fault[0]) for core in self.cores):
             raise Faulted(self._fault[1])
         if self.finished and self._host.checking:
-            self._host.checking.finish(self.cores[0].worker.serial, self.launch)
+            leader = self.cores[0].worker
+            self._host.checking.finish(leader.serial, leader.chain_start, self.launch)
 
     def _tune(self, core: Core) -> None:
         worker, tiering = core.worker, self.launch.template.program.tiering
