@@ -196,3 +196,27 @@ def test_the_compilers_own_callees_change_what_the_routines_change(target):
     saved = set(re.findall(r"STL\S* \[.*\], (R\d+)", text))
     assert {"R0", "R3", *(f"R{n}" for n in range(8, 16)), *(f"P{n}" for n in range(7))} <= written - saved
     assert not re.search(r"P2R", text.partition("ISETP")[0])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("form", ["cubin", "ptx"])
+def test_tritons_print_and_assert(form, target, capsys):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    language = triton.language
+
+    @triton.jit
+    def noisy(x):
+        values = language.load(x + language.arange(0, 32))
+        language.device_print("value", values)
+        language.device_assert(values != 30, "thirty is too many")
+
+    source, gpu = triton.compiler.ASTSource(noisy, {"x": "*i32"}), GPUTarget("cuda", int(target[3:]), 32)
+    compiled = triton.compile(source, target=gpu, options={"num_warps": 1, "debug": True})
+    kernel = (wp.load if form == "cubin" else wp.compile)(compiled.asm[form])["noisy"]
+    image = wp.Plan(kernel.launch(X, None, None, grid=1, block=32)).realize(target)
+    with pytest.raises(wp.DeviceFault, match=r"thread: \[10,0,0\] Assertion `thirty is too many` failed"):
+        wp.run(image, {"x": 3 * np.arange(64)})
+    printed = capsys.readouterr().out.splitlines()[:-1]
+    assert sorted(printed) == sorted(f"pid (0, 0, 0) idx ({i:2}) value: {3 * i}" for i in range(32))
