@@ -20,6 +20,7 @@ from wholeprog.errors import (
     PlanWarning,
     SassError,
 )
+from wholeprog.findings import Checks
 from wholeprog.image import Image
 from wholeprog.plan import Layout
 from wholeprog.plan.expressions import Expression, Scalar, maximum, minimum, table
@@ -30,6 +31,7 @@ from wholeprog.runtime.program import Program
 
 __all__ = [
     "Buffer",
+    "Checks",
     "CompileError",
     "Device",
     "DeviceArray",
