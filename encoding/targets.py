@@ -20,6 +20,8 @@ MAX_BARRIERS = 16
 MAX_PARAMETER_BYTES = 32_764
 MAX_BANK_BYTES = 64 * KIB
 MAX_STACK_BYTES = 511 * KIB
+# A chain of QMDs cannot be preempted, and a long one has been killed when another process wanted the GPU.
+MAX_CHAIN = 32
 REGISTERS_PER_SM = 65_536
 RESERVED_REGISTERS = 2  # a kernel's count is at least its highest register number + 1 + this
 RESERVED_SHARED_BYTES = KIB

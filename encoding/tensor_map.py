@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
-from math import prod
 
 from wholeprog.encoding.bits import BitLayout, array_field
 from wholeprog.errors import PlanError
@@ -132,11 +131,6 @@ class TensorMap:
         if self.nan_fill and not self.element.is_float:
             return f"of {self.element.name} cannot fill with NaN"
         return None
-
-    @property
-    def box_bytes(self) -> int:
-        """The shared memory that a whole box takes, were every element stride 1."""
-        return prod(self.box) * self.element.shared_bits // 8
 
     def encode(self) -> bytes:
         fields = {

@@ -16,9 +16,11 @@ from wholeprog.errors import PlanError
 from wholeprog.regions.kernel import CODE, Parameter, Section
 from wholeprog.regions.listing.data import DATA_DIRECTIVES, SectionReader
 from wholeprog.regions.listing.syntax import (
+    COUNT_DIRECTIVES,
     FORMAT_VERSION,
     KERNEL_SECTION,
     SECTION_BANKS,
+    SHAPE_DIRECTIVES,
     Arguments,
     number,
     read_parameter,
@@ -26,9 +28,8 @@ from wholeprog.regions.listing.syntax import (
 from wholeprog.regions.typed.addresses import FUNCTION_ENTRY_BYTES, SWITCH_ENTRY_BYTES, TABLE_BANK, JumpTable
 from wholeprog.regions.typed.program import SLOT_BYTES, Program
 
-_COUNTS = ("registers", "barriers", "shared", "stack", "max_threads")
 _TABLE_ENTRY_BYTES = {"jump_table": SWITCH_ENTRY_BYTES, "call_table": FUNCTION_ENTRY_BYTES}
-_KERNEL_DIRECTIVES = ("param", "block", "loc", *_COUNTS, *_TABLE_ENTRY_BYTES)
+_KERNEL_DIRECTIVES = ("param", "loc", *COUNT_DIRECTIVES, *SHAPE_DIRECTIVES, *_TABLE_ENTRY_BYTES)
 _DIRECTIVES = ("format", "target", "kernel", "section", *_KERNEL_DIRECTIVES, *DATA_DIRECTIVES)
 # What nvdisasm and cuobjdump print about the ELF file round the code. None of it changes a kernel.
 _VENDOR_DIRECTIVES = frozenset(
@@ -200,9 +201,9 @@ class _Reader:
                     f"a table starts at a multiple of {table.entry_bytes} and ends by {MAX_BANK_BYTES:#x}"
                 )
             kernel.tables.append(table)
-        elif name == "block":
-            sizes = [number(word, 1) for word in arguments.expect(".block X [, Y [, Z]]", 1, 3)]
-            self._state("required_block", (*sizes, 1, 1)[:3])
+        elif name in SHAPE_DIRECTIVES:
+            sizes = [number(word, 1) for word in arguments.expect(f".{name} X [, Y [, Z]]", 1, 3)]
+            self._state(SHAPE_DIRECTIVES[name], (*sizes, 1, 1)[:3])
         else:
             self._state(name, number(arguments.single(f".{name} COUNT")))
 

@@ -20,6 +20,10 @@ FORMAT_VERSION = 1
 POINTER_BYTES = 8
 NO_NAME = "_"
 
+# The directives that state a kernel's resources, each with its field of `Program`.
+COUNT_DIRECTIVES = ("registers", "barriers", "shared", "stack", "max_threads")
+SHAPE_DIRECTIVES = {"block": "required_block", "cluster": "cluster"}
+
 # The sections that a file can define, with their banks. Bank 2 is a kernel's own.
 KERNEL_SECTION = ".nv.constant2"
 SECTION_BANKS = {

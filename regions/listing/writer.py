@@ -10,7 +10,15 @@ from wholeprog.encoding.sass import CodeOffset, Label, format_instruction
 from wholeprog.encoding.targets import INSTRUCTION_BYTES
 from wholeprog.regions.kernel import KernelImage
 from wholeprog.regions.listing.data import section_lines
-from wholeprog.regions.listing.syntax import FORMAT_VERSION, NO_NAME, module_sections, parameter_type, quoted
+from wholeprog.regions.listing.syntax import (
+    COUNT_DIRECTIVES,
+    FORMAT_VERSION,
+    NO_NAME,
+    SHAPE_DIRECTIVES,
+    module_sections,
+    parameter_type,
+    quoted,
+)
 from wholeprog.regions.typed.addresses import SWITCH_ENTRY_BYTES, TABLE_BANK, LabelMaker
 from wholeprog.regions.typed.program import SLOT_BYTES, Program
 
@@ -33,11 +41,12 @@ def _heading(program: Program) -> Iterator[str]:
         in_its_slot = parameter.offset == program.target.bank0.parameters + slot * SLOT_BYTES
         place = "" if in_its_slot else f" offset={parameter.offset:#x}"
         yield f".param {quoted(parameter.name or NO_NAME)} {parameter_type(parameter)}{place}"
-    for name in ("registers", "barriers", "shared", "stack", "max_threads"):
+    for name in COUNT_DIRECTIVES:
         if getattr(program, name):
             yield f".{name} {getattr(program, name)}"
-    if program.required_block:
-        yield ".block " + ", ".join(map(str, program.required_block))
+    for directive, name in SHAPE_DIRECTIVES.items():
+        if shape := getattr(program, name):
+            yield f".{directive} {', '.join(map(str, shape))}"
     for bank in (each for each in program.sections if each.bank == TABLE_BANK):
         contents = bytearray(bank.contents)
         for table in program.tables:  # their offsets would only go stale

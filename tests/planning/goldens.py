@@ -1,12 +1,9 @@
 """One small plan for each kind of schedule. After a deliberate change: python -m tests.planning.goldens"""
 
-import zipfile
-
 import numpy as np
 
 import wholeprog as wp
 from tests.support.golden_text import write_golden
-from tests.support.images import TABLES, tables_of
 from tests.support.toolkit import FIXTURES, MAIN_TARGETS
 
 
@@ -25,6 +22,22 @@ def cases(target):
         16, 16, 16, x[0], x[1], y, grid=(1, 1, 1), block=(16, 16), name="product"
     )
     layers, rates = wp.repeat(4, lambda i: saxpy(x[i])), wp.table([0.5, 0.25, -1.0])
+    z, flag, sizes = (
+        wp.Buffer("z", np.float32, 256),
+        wp.Buffer("flag", np.int32, 1),
+        wp.Buffer("sizes", np.int32, 1),
+    )
+    partial, n = wp.temporary(np.float32, 256, "partial"), wp.Scalar("n", np.int32, least=0, most=256)
+    diamond = wp.fill(partial, 1.5) + saxpy(x[0]) + wp.copy(partial, z) + saxpy(z)
+    decided = (
+        wp.repeat(
+            100,
+            lambda i: basics["saxpy"].launch(n, 2.0, x[0], y, grid=(n + 127) // 128, block=128),
+            until=flag,
+        )
+        + wp.when(flag, wp.repeat(n % 4, lambda i: saxpy(x[i]), most=3), saxpy(z))
+        + basics["saxpy"].launch(256, 2.0, z, y, grid=wp.indirect(sizes, most=2), block=128)
+    )
     return {
         "empty": (wp.Plan(wp.sequence([])), {}),
         "one": (wp.Plan(saxpy(x[0])), {}),
@@ -52,24 +65,13 @@ def cases(target):
         "replayed": (wp.Plan(layers, wp.batch("all", range(4)).repeat(2)), {}),
         "strided": (wp.Plan(layers, wp.batch("step", range(1)).repeat(4, reference_stride=1)), {}),
         "profiled": (wp.Plan(layers).profiled(), {}),
+        "graph": (wp.Plan(diamond), {"dispatch": "graph"}),
+        "decided": (wp.Plan(decided), {"dispatch": "graph"}),
     }
 
 
 def golden_path(target, name):
     return FIXTURES / "golden" / target / f"{name}.txt"
-
-
-def write_tables(path, images):
-    """With fixed dates, so that the same tables give the same file."""
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, image in images.items():
-            for table, data in zip(TABLES, tables_of(image), strict=True):
-                archive.writestr(zipfile.ZipInfo(f"{name}/{table}"), data, zipfile.ZIP_DEFLATED)
-
-
-def read_tables(path, name):
-    with zipfile.ZipFile(path) as archive:
-        return [archive.read(f"{name}/{table}") for table in TABLES]
 
 
 if __name__ == "__main__":

@@ -5,21 +5,28 @@ import json
 import os
 import pickle
 import random
+import zipfile
 import zlib
+from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import wholeprog as wp
-from tests.planning.goldens import read_tables
-from tests.support.images import assert_same_tables
+from tests.support.images import TABLES, assert_same_tables
 from tests.support.toolkit import FIXTURES
 from wholeprog.image import wplan
+from wholeprog.image.consistency import check_consistent
+from wholeprog.image.dump import Dump
 from wholeprog.image.verify import verify_image
+from wholeprog.image.verify_batches import batch_problems
+from wholeprog.image.wplan_extensions import EXTENSIONS, extension_fields, with_extensions
 from wholeprog.image.wplan_layout import PREAMBLE, SIZES
 
 KEPT = FIXTURES / "wplan"
 WHOLE = (KEPT / "v1.sm_86.wplan").read_bytes()
+VERSION_2_EXTENSIONS = {"fills", "pinned", "host reads", "inlined calls", "residency", "steps"}
 HEADER_BYTES = PREAMBLE.sizeof() + SIZES.sizeof()
 
 
@@ -31,7 +38,8 @@ def opened(data):
 def test_files_of_version_1_open_whole_and_run(name):
     """These files are never rebuilt. fixtures/wplan/README.md says what they hold."""
     image = wp.Image.load(KEPT / f"{name}.wplan")
-    assert_same_tables(image, *read_tables(KEPT / "v1-tables.zip", name))
+    with zipfile.ZipFile(KEPT / "v1-tables.zip") as archive:
+        assert_same_tables(image, *(archive.read(f"{name}/{table}") for table in TABLES))
     assert verify_image(image) == []
     assert image.manifest.splitlines()[-1] == "6\tπ waves\tharmonics"
 
@@ -54,6 +62,24 @@ def test_files_of_version_1_open_whole_and_run(name):
             "records",
             "halves",
         ]
+
+
+@pytest.mark.parametrize("name", ["v2.sm_86", "v2.sm_121"])
+def test_files_of_version_2_open_whole_and_run(name, capsys):
+    """tests/planning/kept_files.py has their plan."""
+    image = wp.Image.load(KEPT / f"{name}.wplan")
+    assert verify_image(image) == []
+    assert {each["name"] for each in extension_fields(image.description)} >= VERSION_2_EXTENSIONS
+    found = wp.run(image, {"n": 42})
+    assert found["y"].tolist() == [[3] * 42 + [0] * 22, [6] * 42 + [0] * 22, [7] * 64]
+    assert found["marks"].tolist() == [[9, 9, 9, 0], [5, 5, 0, 0], [103] * 4]
+    assert capsys.readouterr().out == "tick 1\ntick 2\ntick 3\n"
+
+
+def test_an_extension_from_a_newer_release_is_refused_by_name(monkeypatch):
+    monkeypatch.delitem(EXTENSIONS, "fills")
+    with pytest.raises(wp.FileError, match="needs the extension 'fills', which comes from a newer release"):
+        wp.Image.load(KEPT / "v2.sm_86.wplan")
 
 
 def test_an_image_its_layout_and_its_target_can_be_sent_to_another_process(basics, target):
@@ -176,6 +202,48 @@ def test_a_malformed_description_is_refused_or_loads():
 @pytest.mark.long
 def test_many_more_malformed_descriptions():
     fuzz(seed=1, rounds=4000)
+
+
+def fuzz_extensions(seed, rounds, folder, cli):
+    """Whatever opens must also be safe to verify, inspect, load and feed."""
+    rng, outcomes = random.Random(seed), set()
+    descriptions = [wp.Image.load(KEPT / f"v2.{target}.wplan").description for target in ("sm_86", "sm_121")]
+    originals = [(each, extension_fields(each)) for each in descriptions]
+    for _ in range(rounds):
+        description, stored = rng.choice(originals)
+        (chosen,) = rng.choices(stored, [len(each["data"]) for each in stored])
+        data, at = bytearray(chosen["data"]), rng.randrange(len(chosen["data"]))
+        data[at : at + 1] = rng.choice(
+            [bytes([data[at] ^ 1 << rng.randrange(8)]), b"\0", b"\xff" * 9 + b"\1", b"\x7f"]
+        )
+        try:
+            with wplan._refusing_malformed("it"):
+                changed = with_extensions(
+                    description, [SimpleNamespace(name=chosen["name"], data=bytes(data))]
+                )
+                check_consistent(changed)
+        except wp.Error:
+            outcomes.add("refused")
+            continue
+        outcomes.add("opened")
+        image = wp.Image(changed)
+        list(batch_problems(Dump(image)))
+        image.save(folder / "changed.wplan")
+        assert cli("inspect", folder / "changed.wplan", "--launch", "0:", "--batch", "0").status == 0
+        with wp.open_device("software") as device, suppress(wp.Error):
+            program = device.load(image)
+            program["n"] = 42
+            program.submit()
+    assert outcomes == {"opened", "refused"}
+
+
+def test_a_malformed_extension_is_refused_or_harmless(tmp_path, cli):
+    fuzz_extensions(0, 20, tmp_path, cli)
+
+
+@pytest.mark.long
+def test_many_more_malformed_extensions(tmp_path, cli):
+    fuzz_extensions(1, 600, tmp_path, cli)
 
 
 def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):

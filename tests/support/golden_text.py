@@ -79,12 +79,21 @@ def _launches(dump):
 
 
 def _batches(dump):
-    for index, entry in enumerate(dump.image.gpfifo.cast("Q") if dump.image.gpfifo else ()):
-        address, size = dump.segment_place(index)
-        segment = f"  0000   segment = {entry:#x} ; {size} bytes at {dump.place(address)}"
-        yield "gpfifo", f"entry {index}", 8 * index, [segment]
-        words, lines, end = dump.segment_bytes(index).cast("I"), [], 0
-        for each in dump.segment(index):
-            lines.append(_line(each, header=words[each.offset // 4 - 1] if each.offset > end else None))
-            end = each.offset + 4
-        yield "pushbuffer", f"batch {index}", address - dump.image.layout.pushbuffer_base, lines
+    description = dump.image.description
+    for number in range(description.batch_count):
+        for index, *_ in dump.segments_of(number):
+            address, size = dump.segment_place(index)
+            entry = dump.image.gpfifo.cast("Q")[index]
+            yield (
+                "gpfifo",
+                f"entry {index}",
+                8 * index,
+                [f"  0000   segment = {entry:#x} ; {size} bytes at {dump.place(address)}"],
+            )
+            words, lines, end = dump.segment_words(index), [], 0
+            for each in dump.segment(index):
+                lines.append(_line(each, header=words[each.offset // 4 - 1] if each.offset > end else None))
+                end = each.offset + 4
+            if lines:
+                what = f"batch {number}" + f", entry {index}" * bool(description.feeds)
+                yield "pushbuffer", what, address - dump.image.layout.pushbuffer_base, lines

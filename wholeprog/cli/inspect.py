@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import asdict
-from itertools import islice
+import textwrap
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from wholeprog.cli.output import JsonOption, print_json, print_table, table_sizes, visible
-from wholeprog.errors import PlanError
+from wholeprog.errors import FileError, PlanError
+from wholeprog.files import replacing
+from wholeprog.image.batch_order import BatchOrder
+from wholeprog.image.dependencies import Dependencies
 from wholeprog.image.description import SIZE_LIMIT
 from wholeprog.image.diff import differences
+from wholeprog.image.drawing import dot_text
 from wholeprog.image.dump import Dump, Entry
 from wholeprog.image.image import Image
+from wholeprog.image.stages import StageReader
 
 _SHOWN = 4  # launches and batches, where none are chosen
 _SHOWN_WORDS = 120  # of a batch that was not chosen: its set-up and its first launches
+_SHOWN_STAGES = 16
+_LINE_WIDTH = 100
 
 
 def command(
@@ -28,6 +36,10 @@ def command(
     everything: Annotated[bool, typer.Option("--all", help="Decode all, zero QMD fields included.")] = False,
     diff: Annotated[
         Path | None, typer.Option(help="List how another image differs. Exits with 1 if it does.")
+    ] = None,
+    graph: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.dot", help="Draw the first chosen batch's launches, for Graphviz."),
     ] = None,
     limit: Annotated[int, typer.Option(min=1, help="The most differences to list.")] = 100,
     size_limit: Annotated[int, typer.Option(help="Refuse tables of more bytes than this.")] = SIZE_LIMIT,
@@ -43,10 +55,20 @@ def command(
     launches = _chosen(launch, description.launch_count, default, "launch")
     batches = _chosen(batch, description.batch_count, default, "batch")
     words = None if everything or batch else _SHOWN_WORDS
+    reader, finder = StageReader(dump), Dependencies(description)
+
+    def order_of(number: int) -> BatchOrder:
+        return BatchOrder(description, number, list(reader.stages(number)), finder)
+
+    if graph is not None:
+        if not (chosen := _chosen(batch or "0", description.batch_count, None, "batch")):
+            raise PlanError(f"--batch {batch} chooses no batch to draw")
+        _draw(order_of(chosen[0]), graph)
+        return
     if json:
         decoded = {
             "decoded_launches": [_launch(dump, ordinal, everything) for ordinal in launches],
-            "decoded_batches": [_batch(dump, index, words) for index in batches],
+            "decoded_batches": [_batch(dump, index, order_of(index), words) for index in batches],
         }
         print_json({**_summary(dump), **decoded})
         return
@@ -54,11 +76,14 @@ def command(
     for ordinal in launches:
         found = _launch(dump, ordinal, everything)
         print(f"\nLaunch {ordinal}: {visible(found['source'])}, in region {visible(found['region'])}")
+        _print_lines("Effects", found["effects"])
         _print_entries("QMD", found["qmd"])
         _print_entries("Bank 0", found["bank0"])
     for index in batches:
-        found = _batch(dump, index, words)
+        found = _batch(dump, index, order_of(index), words)
         print(f"\nBatch {index}: {visible(found['name'])}, {found['size']:,} bytes at {found['address']:#x}")
+        _print_lines("Entries", found["feed"] if description.feeds else [])
+        _print_lines("Stages" if found["all_stages"] else "First stages", _stage_lines(found["stages"]))
         _print_entries("Methods" if found["whole"] else "First methods", found["methods"])
     if default and (len(launches), len(batches)) != (description.launch_count, description.batch_count):
         print("\nFor the rest, use --launch, --batch or --all.")
@@ -80,7 +105,7 @@ def _chosen(text: str | None, count: int, default: int | None, what: str) -> ran
 
 def _summary(dump: Dump) -> dict[str, Any]:
     description = dump.image.description
-    resources = ("name", "offset", "size", "registers", "barriers", "static_shared", "stack")
+    counts = ("registers", "barriers", "static_shared", "stack")
     return {
         "target": description.target.name,
         "dispatch": description.dispatch,
@@ -94,7 +119,14 @@ def _summary(dump: Dump) -> dict[str, Any]:
             {"name": each.name, "size": each.size, "in": description.storages[each.storage].name}
             for each in description.variables
         ],
-        "kernels": [{name: getattr(kernel, name) for name in resources} for kernel in description.kernels],
+        "kernels": [
+            {"name": each.name, "offset": each.offset, "size": each.size}
+            | {name: getattr(each.resources, name) for name in counts}
+            for each in description.kernels
+        ],
+        "temporaries": [
+            {"name": each.name, "size": each.size, "offset": each.offset} for each in description.temporaries
+        ],
     }
 
 
@@ -125,6 +157,12 @@ def _print_summary(summary: dict[str, Any]) -> None:
             "<><",
         ),
         (
+            "Temporaries",
+            ("name", "bytes", "offset"),
+            [tuple(each.values()) for each in summary["temporaries"]],
+            "<>>",
+        ),
+        (
             "Batches",
             ("name", "count"),
             [(name, f"{count:,}") for name, count in summary["batches"].items()],
@@ -142,22 +180,71 @@ def _launch(dump: Dump, ordinal: int, zeros: bool) -> dict[str, Any]:
         "ordinal": ordinal,
         "source": label.source,
         "region": label.region,
+        "effects": dump.touches(ordinal),
         "qmd": _records(entry for entry in dump.qmd(ordinal) if entry.value or zeros),
         "bank0": _records(dump.block(ordinal)),
     }
 
 
-def _batch(dump: Dump, index: int, words: int | None) -> dict[str, Any]:
-    (address, size), entries = dump.segment_place(index), dump.segment(index)
-    name, shown = dump.image.description.batch_at(index)[0].name, _records(islice(entries, words))
+def _batch(dump: Dump, index: int, order: BatchOrder, words: int | None) -> dict[str, Any]:
+    """A method's offset counts from the start of the batch, through all its entries in the pushbuffer."""
+    indices = [each.entry for each in dump.segments_of(index) if dump.guard_of(each.entry) is None]
+    places = list(map(dump.segment_place, indices))
+    address = places[0][0] if places else 0
+    entries = (
+        replace(entry, offset=entry.offset + start - address)
+        for segment, (start, _) in zip(indices, places, strict=True)
+        for entry in dump.segment(segment)
+    )
+    shown, sound = _records(islice(entries, words)), order.launches_what_is_listed()
+    stages = order.stages[: words and _SHOWN_STAGES]
     return {
         "index": index,
-        "name": name,
+        "name": dump.image.description.batch_at(index)[0].name,
         "address": address,
-        "size": size,
+        "size": sum(size for _, size in places),
         "methods": shown,
         "whole": next(entries, None) is None,
+        "feed": dump.feed_lines(index),
+        "stages": [
+            {
+                "chains": stage.chains,
+                "wait": order.reason_for_wait(number) if sound and stage.waited else None,
+            }
+            for number, stage in enumerate(stages)
+        ],
+        "all_stages": len(stages) == len(order.stages),
     }
+
+
+def _stage_lines(stages: list[dict[str, Any]]) -> Iterator[str]:
+    """Stages in a row that wait for one reason give it once."""
+    for reason, alike in groupby(stages, key=lambda stage: stage["wait"]):
+        sent = [" | ".join(map(_chain_text, stage["chains"])) for stage in alike]
+        yield from textwrap.wrap(", wait, ".join(sent), _LINE_WIDTH)
+        yield f"  wait: {reason}" if reason else "  (the verifier says what is wrong here)"
+
+
+def _chain_text(chain: list[int]) -> str:
+    if len(chain) > 3 and chain == list(range(chain[0], chain[-1] + 1)):
+        return f"{chain[0]} > ... > {chain[-1]}"
+    return " > ".join(map(str, chain))
+
+
+def _draw(order: BatchOrder, path: Path) -> None:
+    if not order.launches_what_is_listed():
+        raise PlanError("the batch does not launch what the image lists for it; `wholeprog verify` says more")
+    try:
+        with replacing(path) as file:
+            file.write(dot_text(order).encode())
+    except OSError as error:
+        raise FileError(f"cannot write {path}: {error.strerror or error}") from error
+    print(f"Wrote {visible(path)}; `dot -Tsvg` draws it.")
+
+
+def _print_lines(title: str, lines: Iterable[str]) -> None:
+    if shown := [f"    {visible(line)}" for line in lines]:
+        print(f"  {title}", *shown, sep="\n")
 
 
 def _records(entries: Iterable[Entry]) -> list[dict[str, Any]]:

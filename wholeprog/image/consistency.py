@@ -6,6 +6,7 @@ tables themselves make sense is the verifier's question.
 
 from __future__ import annotations
 
+from itertools import pairwise
 from math import prod
 
 import numpy as np
@@ -13,11 +14,15 @@ import numpy as np
 from wholeprog.dtypes import is_integer
 from wholeprog.encoding.semaphores import SEMAPHORE_BYTES
 from wholeprog.encoding.targets import MAX_STACK_BYTES, local_bytes_per_thread
+from wholeprog.image.control import Feed, Segment
 from wholeprog.image.description import GPFIFO_ENTRY_BYTES, LABEL_BYTES, Description
+from wholeprog.image.effects import NOT_TEMPORARY, Repeats
 from wholeprog.image.recipe import Delta, Edit, Excerpt, Frames, Literal, Recipe, Repeated, SomeFrames
 from wholeprog.image.sites import Sites
 from wholeprog.image.symbols import Anchor, BatchSymbol, TableName
+from wholeprog.plan.algebra import Sum, with_limits
 from wholeprog.plan.declarations import MAX_DIMENSIONS
+from wholeprog.plan.effects import Use
 from wholeprog.plan.parameters import PART_SIZES
 from wholeprog.plan.trees import MAX_NESTING
 from wholeprog.qmd.versions import qmd_version
@@ -43,13 +48,16 @@ def check_consistent(description: Description) -> None:
     )
     records = description.launch_count * qmd_version(description.target).slot
     _require(records <= description.recipes[TableName.QMD].size, "it has more launches than QMDs")
-    for recipe in (*description.recipes, description.label_recipe):
+    for recipe in (*description.recipes, description.label_recipe, description.effect_recipe):
         check_recipe(recipe)
     description.layout  # noqa: B018 (building it checks its fields)
     _check_labels(description)
     _check_storages(description)
     _check_patch_sites(description)
     _check_batches(description)
+    _check_effects(description)
+    _check_computed(description)
+    _check_feeds(description)
 
 
 def check_recipe(recipe: Recipe, depth: int = 0) -> None:
@@ -90,19 +98,21 @@ def _check_sites(sites: Sites, size: int, extent: int) -> None:
     _require(inside, "a set of sites runs outside its table")
 
 
-def _check_labels(description: Description) -> None:
-    def check(recipe: Recipe) -> None:
-        for block in recipe.blocks:
-            if isinstance(block, Repeated) and not block.edits:
-                check(block.record)
-            else:
-                _require(
-                    isinstance(block, Literal) and block.size % LABEL_BYTES == 0, "the labels are malformed"
-                )
-                assert isinstance(block, Literal)
-                _require((block.data.view(np.uint32) < len(description.labels)).all(), "a label is missing")
+def _check_numbers(recipe: Recipe, count: int, what: str) -> None:
+    """A recipe of a u32 for each launch, which picks one of `count` things."""
+    for block in recipe.blocks:
+        if isinstance(block, Repeated) and not block.edits:
+            _check_numbers(block.record, count, what)
+        else:
+            _require(
+                isinstance(block, Literal) and block.size % LABEL_BYTES == 0, f"the {what} are malformed"
+            )
+            assert isinstance(block, Literal)
+            _require((block.data.view(np.uint32) < count).all(), f"one of the {what} is missing")
 
-    check(description.label_recipe)
+
+def _check_labels(description: Description) -> None:
+    _check_numbers(description.label_recipe, len(description.labels), "labels")
     _require(
         all(label.kernel < len(description.kernels) for label in description.labels), "a kernel is missing"
     )
@@ -163,6 +173,10 @@ def _check_batch(batch: BatchSymbol, description: Description) -> None:
     _require(len(batch.loops) <= MAX_NESTING and all(loop.passes > 1 for loop in batch.loops), problem)
     last = batch.entry + sum((loop.passes - 1) * loop.entry_stride for loop in batch.loops)
     _require(last < description.batch_count, problem)
+    inner_reach = 0  # A batch's number must tell the pass of each of its repeats.
+    for loop in reversed(batch.loops):
+        _require(loop.entry_stride > inner_reach, problem)
+        inner_reach += (loop.passes - 1) * loop.entry_stride
     reaches = [(loop.passes - 1) * loop.reference_stride for loop in batch.loops]
     _require(sum(map(abs, reaches)) < _ADDRESSES, problem)
     for reference in batch.references:
@@ -173,3 +187,101 @@ def _check_batch(batch: BatchSymbol, description: Description) -> None:
         )
         if batch.profile is not None:
             _require(batch.profile + stop * SEMAPHORE_BYTES <= description.semaphore_bytes, problem)
+
+
+def _check_repeats(repeats: Repeats, description: Description, *values: int | Sum | None) -> None:
+    """Repeats round some launches, whose indices must be all that the values depend on."""
+    indices = {repeat.pass_index for repeat in repeats}
+    _require(len(indices) == len(repeats) <= _MAX_DIMS, "repeats are too deep, or share an index")
+    for index, first, stride in repeats:
+        inside = index.count and stride and first + index.count * stride <= description.launch_count
+        _require(inside, "a repeat runs past the last launch")
+    for value in values:
+        _require(
+            not isinstance(value, Sum) or value.indices <= indices, "an index is used outside its repeat"
+        )
+
+
+def _check_effects(description: Description) -> None:
+    storages, temporaries = description.storages, description.temporaries
+    wanted = description.label_recipe.size if description.effects else 0
+    _require(description.effect_recipe.size == wanted, "its effects do not match its launches")
+    _check_numbers(description.effect_recipe, len(description.effects), "effects")
+    for effects in description.effects:
+        _check_repeats(effects.repeats, description, *(access.start for access in effects.accesses))
+        for access in effects.accesses:
+            known = access.storage < len(storages) and NOT_TEMPORARY <= access.temporary < len(temporaries)
+            _require(
+                known and 0 < access.use <= Use.UPDATES and access.size < _ADDRESSES, "an effect is malformed"
+            )
+    for fork in description.forks:
+        rising = len(fork.edges) > 1 and all(one <= other for one, other in pairwise(fork.edges))
+        _require(
+            rising and fork.edges[-1] <= description.launch_count, "concurrent branches are out of range"
+        )
+        _check_repeats(fork.repeats, description)
+    for each in temporaries:
+        inside = each.storage < len(storages) and each.offset + each.size <= storages[each.storage].size
+        _require(inside, f"temporary {each.name!r} lies outside its storage")
+        _check_repeats(each.repeats, description)
+
+
+def _check_computed(description: Description) -> None:
+    """Sites that straddle a spill are stated whole for both tables, so only those in the window need fit."""
+    for each in description.computed_sites:
+        sites, window, problem = each.sites, each.window, "a computed word lies outside its table"
+        _require(each.table in (TableName.PROGRAM, TableName.QMD), problem)
+        _require(sites.count and -_ADDRESSES < sites.first <= sites.last < _ADDRESSES, problem)
+        _check_sites(sites.moved(-sites.first), each.size, description.table_bytes)
+        inside = list(sites.within(window.start, window.stop))
+        _require(
+            inside and max(part.last for part in inside) + each.size <= description.recipes[each.table].size,
+            problem,
+        )
+        counts = {axis: count for axis, (count, _) in zip(each.axes, sites.dims, strict=True)}
+        fits = all(counts.get(index) == index.count for index in with_limits(each.value.indices))
+        _require(fits and len(counts) == len(each.axes), "a computed word does not match its repeats")
+
+
+def _check_feeds(description: Description) -> None:
+    _require(len(description.feeds) in (0, len(description.batches)), "its feeds do not match its batches")
+    entries = 0
+    for feed, batch in zip(description.feeds, description.batches, strict=False):
+        reach = sum(
+            (loop.passes - 1) * stride for loop, stride in zip(batch.loops, feed.strides, strict=True)
+        )
+        shift = sum(max((loop.passes - 1) * loop.reference_stride, 0) for loop in batch.loops)
+        entries += prod(loop.passes for loop in batch.loops) * _check_feed(
+            feed.steps, description, reach, shift
+        )
+    _require(
+        not description.feeds or entries == description.entry_count, "its feeds do not match its entries"
+    )
+
+
+def _check_feed(feed: Feed, description: Description, reach: int, shift: int, depth: int = 0) -> int:
+    """Returns its count of entries. Loops add at most `reach` to their indices, and `shift` to ordinals."""
+    _require(feed and depth <= _MAX_DIMS, "a batch's feed is empty or too deep")
+    entries = 0
+    for step in feed:
+        if step.guard is not None:
+            inside = 0 <= step.guard < description.semaphore_bytes and step.guard % SEMAPHORE_BYTES == 0
+            _require(inside, "a guard lies outside the semaphores")
+        if isinstance(step, Segment):
+            _require(step.entry + reach < description.entry_count, "a batch names an entry that is missing")
+            inside = all(each.start < each.stop <= description.launch_count - shift for each in step.ordinals)
+            _require(inside, "an entry names launches that are missing")
+            entries += 1
+            continue
+        more = step.pass_index.count - 1
+        _require(more >= 0, "a loop has no passes")
+        _check_repeats(step.repeats, description, step.pass_index.limit)
+        body = _check_feed(
+            step.body,
+            description,
+            reach + more * step.entry_stride,
+            shift + more * step.ordinal_stride,
+            depth + 1,
+        )
+        entries += body * (1 + more * bool(step.entry_stride))
+    return entries

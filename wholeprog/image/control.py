@@ -59,6 +59,10 @@ class FeedLoop(NamedTuple):
     guard: int | None
     body: Feed
 
+    def entry_shifts(self) -> range:
+        """What is added to the body's GPFIFO indices, for each pass that has entries of its own."""
+        return range(0, max(self.pass_index.count * self.entry_stride, 1), self.entry_stride or 1)
+
 
 Feed: TypeAlias = tuple["Segment | FeedLoop", ...]
 
@@ -75,3 +79,13 @@ def steps_within(feed: Feed) -> Iterator[Segment | FeedLoop]:
         yield step
         if isinstance(step, FeedLoop):
             yield from steps_within(step.body)
+
+
+def segments_of(feed: Feed, shift: int = 0) -> Iterator[Segment]:
+    """Each entry once, in order, with its index in the GPFIFO table."""
+    for step in feed:
+        if isinstance(step, Segment):
+            yield step._replace(entry=step.entry + shift)
+        else:
+            for entry_shift in step.entry_shifts():
+                yield from segments_of(step.body, shift + entry_shift)

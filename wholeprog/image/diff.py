@@ -52,6 +52,7 @@ def _facts(dump: Dump) -> dict[str, str]:
         "dispatch": description.dispatch,
         "launches": description.launch_count,
         "batches": description.batch_count,
+        "GPFIFO entries": description.entry_count,
     }
     for span in dump.spans:
         facts[f"{span.kind} {span.name}"] = f"{span.detail} {span.size} bytes at {span.address:#x}".strip()
@@ -68,29 +69,47 @@ def _facts(dump: Dump) -> dict[str, str]:
         f"kernel {number}": f"{each.name}, {each.size} bytes"
         for number, each in enumerate(description.kernels)
     }
+    facts |= {
+        f"range of {each.reason}": (each.value, each.least, each.most) for each in description.requirements
+    }
+    facts |= {
+        f"words computed from {each.table.name.lower()} + {each.sites.first:#x}": each.value
+        for each in description.computed_sites
+    }
+    facts |= {
+        f"words set from {each.table.name.lower()} + {each.sites.first:#x}": each.terms
+        for each in description.scalar_sites
+    }
+    facts |= {
+        f"temporary {each.name}": f"{each.size} bytes at {each.offset:#x}" for each in description.temporaries
+    }
     return {name: str(value) for name, value in facts.items()}
 
 
 def _decoded(one: Dump, other: Dump) -> Iterator[Difference]:
     left, right = one.image.description, other.image.description
-    for ours, theirs in (
+    for kernel, other_kernel in (
         zip(left.kernels, right.kernels, strict=False) if left.target.isa == right.target.isa else ()
     ):
-        code, other_code = one.code_bytes(ours), other.code_bytes(theirs)
-        for at in range(0, min(ours.size, theirs.size), INSTRUCTION_BYTES):
+        code, other_code = one.code_bytes(kernel), other.code_bytes(other_kernel)
+        for at in range(0, min(kernel.size, other_kernel.size), INSTRUCTION_BYTES):
             if code[at : at + INSTRUCTION_BYTES] != other_code[at : at + INSTRUCTION_BYTES]:
-                pair = _texts([one.instruction(ours, at)]), _texts([other.instruction(theirs, at)])
-                yield from _compare(f"kernel {ours.name}", *pair)
+                pair = _texts([one.instruction(kernel, at)]), _texts([other.instruction(other_kernel, at)])
+                yield from _compare(f"kernel {kernel.name}", *pair)
 
     labels = zip(left.label_numbers().tolist(), right.label_numbers().tolist(), strict=False)
     same_tables = all(
         np.array_equal(one.image.table(name), other.image.table(name))
         for name in (TableName.PROGRAM, TableName.QMD)
     )
+    other_effects = left.effects and right.effects and _effect_facts(one) != _effect_facts(other)
     for ordinal, (number, other_number) in enumerate(labels):
         source, other_source = left.labels[number].source, right.labels[other_number].source
         if source != other_source:
             yield Difference(f"launch {ordinal}", "name", source, other_source)
+        if other_effects and one.touches(ordinal) != other.touches(ordinal):
+            touched = ("; ".join(dump.touches(ordinal)) or _ABSENT for dump in (one, other))
+            yield Difference(f"launch {ordinal} ({source})", "effects", *touched)
         if not same_tables and one.qmd_bytes(ordinal) != other.qmd_bytes(ordinal):
             yield from _compare(
                 f"launch {ordinal} ({source}) QMD", _texts(one.qmd(ordinal)), _texts(other.qmd(ordinal))
@@ -102,24 +121,35 @@ def _decoded(one: Dump, other: Dump) -> Iterator[Difference]:
                 _texts(other.block(ordinal)),
             )
 
-    for index in range(min(left.batch_count, right.batch_count)):
-        yield from _compare(f"batch {index}", _entry_facts(one, index), _entry_facts(other, index))
-        if one.segment_bytes(index) != other.segment_bytes(index):
-            for word, other_word in zip(one.segment(index), other.segment(index), strict=False):
-                if (word.name, word.value) != (other_word.name, other_word.value):
-                    field = f"word {word.offset // 4}"
-                    yield Difference(
-                        f"batch {index}",
-                        field,
-                        f"{word.name} {_text(word)}",
-                        f"{other_word.name} {_text(other_word)}",
-                    )
+    for number in range(min(left.batch_count, right.batch_count)):
+        yield from _compare(f"batch {number}", _batch_facts(one, number), _batch_facts(other, number))
+        for ours, theirs in zip(one.segments_of(number), other.segments_of(number), strict=False):
+            where = f"batch {number}" + f", entry {ours.entry}" * bool(left.feeds)
+            yield from _compare(where, _entry_facts(one, ours.entry), _entry_facts(other, theirs.entry))
+            if one.segment_bytes(ours.entry) != other.segment_bytes(theirs.entry):
+                for word, twin in zip(one.segment(ours.entry), other.segment(theirs.entry), strict=False):
+                    if (word.name, word.value) != (twin.name, twin.value):
+                        texts = (f"{each.name} {_text(each)}" for each in (word, twin))
+                        yield Difference(where, f"word {word.offset // 4}", *texts)
+
+
+def _effect_facts(dump: Dump) -> tuple[bytes, str]:
+    """The same for two images whose launches have the same effects, and quick to compare."""
+    description = dump.image.description
+    accesses = [(each.accesses, each.anything) for each in description.effects]
+    return description.effect_recipe.expanded().tobytes(), repr(accesses)
+
+
+def _batch_facts(dump: Dump, number: int) -> dict[str, str]:
+    description = dump.image.description
+    lines = dump.feed_lines(number) if description.feeds else []
+    loops = {f"feed line {at}": line.strip() for at, line in enumerate(lines) if line.endswith(":")}
+    return {"name": description.batch_at(number)[0].name, **loops}
 
 
 def _entry_facts(dump: Dump, index: int) -> dict[str, str]:
     address, size = dump.segment_place(index)
-    name = dump.image.description.batch_at(index)[0].name
-    return {"name": name, "GPFIFO address": f"{address:#x}", "GPFIFO size": f"{size} bytes"}
+    return {"GPFIFO address": f"{address:#x}", "GPFIFO size": f"{size} bytes"}
 
 
 def _text(entry: Entry) -> str:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,10 +18,12 @@ from wholeprog.encoding.offsets import byte_offsets
 from wholeprog.encoding.sass import decode, format_instruction
 from wholeprog.encoding.targets import INSTRUCTION_BYTES
 from wholeprog.errors import PlanError
+from wholeprog.image.control import ComputedSites, Feed, FeedLoop, Segment, segments_of
 from wholeprog.image.description import local_backing_bytes
+from wholeprog.image.effects import NOT_TEMPORARY, passes_at
 from wholeprog.image.image import Image
-from wholeprog.image.symbols import Anchor, KernelSymbol, TableName
-from wholeprog.plan.declarations import Terms
+from wholeprog.image.symbols import Anchor, KernelSymbol, ScalarSites, TableName
+from wholeprog.plan.algebra import Sum
 from wholeprog.qmd.codec import carveout_bytes, qmd_fields
 from wholeprog.qmd.versions import qmd_version
 from wholeprog.regions.kernel import KernelImage, Parameter, Section
@@ -119,6 +122,10 @@ class Dump:
                     quantity.startswith("bank") and quantity.endswith("size")
                 ):
                     meanings[field.name] = f"{value} bytes"
+        runtime = self._runtime_words(TableName.QMD, ordinal * self._version.slot, self._version.size)
+        for field in (self._version[f"grid_{axis}"] for axis in "xyz"):
+            if added := runtime.get(field.low // 8):
+                meanings[field.name] = f"{field.decode(word)} + {added}, at run time"
         entries = [
             Entry(
                 self._version.layout[name].low // 8,
@@ -162,12 +169,11 @@ class Dump:
             raw = data[parameter.offset : parameter.offset + parameter.size]
             unnamed[parameter.offset : parameter.offset + len(raw)] = bytes(len(raw))
             value, meaning = int.from_bytes(raw, "little"), self._value_text(raw, parameter)
-            for offset, terms in runtime.items():
+            for offset, added in runtime.items():
                 if 0 <= offset - parameter.offset < parameter.size:
-                    added = " + ".join(
-                        name if factor == 1 else f"{factor} * {name}" for name, factor in terms
+                    meaning = (
+                        f"{meaning or value} + {added}, at run time" if value else f"{added}, at run time"
                     )
-                    meaning = f"{meaning} + {added}, at run time" if value else f"{added}, at run time"
             entries.append(Entry(parameter.offset, parameter.name or "", value, meaning))
         for offset in range(0, len(data), 8):
             if (value := int.from_bytes(unnamed[offset : offset + 8], "little")) or (
@@ -209,14 +215,20 @@ class Dump:
             return str(np.frombuffer(raw, dtype)[0])
         return ""
 
-    def _runtime_words(self, table: TableName, start: int, size: int) -> dict[int, Terms]:
-        return {
-            int(offset) - start: each.terms
-            for each in self._description.scalar_sites
-            if each.table == table
-            for sites in each.sites.within(start, start + size)
-            for offset in sites.offsets().flat
-        }
+    def _runtime_words(self, table: TableName, start: int, size: int) -> dict[int, str]:
+        """What the launcher adds to the words of part of a table, by their offsets in that part."""
+        found: dict[int, list[str]] = defaultdict(list)
+        for words in self._description.scalar_sites:
+            for offset in _offsets_within(words, table, start, start + size):
+                found[offset - start] += (
+                    name if factor == 1 else f"{factor} * {name}" for name, factor in words.terms
+                )
+        for each in self._description.computed_sites:
+            for offset in _offsets_within(
+                each, table, max(start, each.window.start), min(start + size, each.window.stop)
+            ):
+                found[offset - start].append(str(each.value))
+        return {offset: " + ".join(texts) for offset, texts in found.items()}
 
     def segment_place(self, index: int) -> tuple[int, int]:
         """The address and size that a GPFIFO entry holds."""
@@ -227,11 +239,61 @@ class Dump:
         offset = address - self._anchors[Anchor.PUSHBUFFER]
         return self.image.pushbuffer[offset : offset + size] if offset >= 0 else memoryview(b"")
 
+    def segment_words(self, index: int) -> Sequence[int]:
+        data = self.segment_bytes(index)
+        return data[: len(data) // _WORD * _WORD].cast("I") if len(data) >= _WORD else ()
+
+    def segments_of(self, number: int) -> Iterator[Segment]:
+        """A batch's GPFIFO entries. Under the v1 protocol it has one."""
+        return segments_of(*self._description.feed_of(number))
+
+    def guard_of(self, index: int) -> int | None:
+        """The offset among the semaphores of the guard that a GPFIFO entry points at, if it points at one."""
+        offset = self.segment_place(index)[0] - self._anchors[Anchor.SEMAPHORES]
+        return offset if 0 <= offset < self._description.semaphore_bytes else None
+
+    def feed_lines(self, number: int) -> list[str]:
+        """How the launcher feeds a batch's entries to the ring, with loops indented."""
+        return list(self._feed_lines(*self._description.feed_of(number)))
+
+    def _feed_lines(self, feed: Feed, shift: int) -> Iterator[str]:
+        for step in feed:
+            if isinstance(step, FeedLoop):
+                count, limit = step.pass_index.count, step.pass_index.limit
+                passes = f"{count:,} times" if limit is None else f"{limit} times, at most {count:,}"
+                moving = f", {step.entry_stride} entries further on each time" * bool(step.entry_stride)
+                until = "" if step.guard is None else f", while the guard at {step.guard:#x} is open"
+                yield f"repeat {passes}{moving}{until}:"
+                yield from (f"  {line}" for line in self._feed_lines(step.body, shift))
+            elif (guard := self.guard_of(step.entry + shift)) is not None:
+                yield f"entry {step.entry + shift}: the guard at {guard:#x}, which turns launches on or off"
+            else:
+                address, size = self.segment_place(step.entry + shift)
+                yield f"entry {step.entry + shift}: {size:,} bytes at {self.place(address)}"
+
+    def touches(self, ordinal: int) -> list[str]:
+        """What a launch may read and write. A file of version 1 does not say."""
+        if (effects := self._description.effects_of(ordinal)) is None:
+            return []
+        passes = {index: Sum(number) for index, number in passes_at(effects.repeats, ordinal).items()}
+        found = ["may touch anything"] * effects.anything
+        for access in effects.accesses:
+            start = access.start if isinstance(access.start, int) else access.start.substituted(passes)
+            storage = self._description.storages[access.storage]
+            part = "all" if access.size == storage.size else f"{access.size:,} bytes from {start}"
+            whose = (
+                ""
+                if access.temporary == NOT_TEMPORARY
+                else f" ({self._description.temporaries[access.temporary].name})"
+            )
+            found.append(f"{str(access.use.name).lower()} {part} of {storage.name}{whose}")
+        return found
+
     def segment(self, index: int) -> Iterator[Entry]:
-        """Each data word of a batch, under its method's name."""
+        """Each data word of a GPFIFO entry's segment, under its method's name."""
         data, previous = self.segment_bytes(index), 0
         try:
-            for write in methods.writes(data[: len(data) // _WORD * _WORD].cast("I")):
+            for write in methods.writes(self.segment_words(index)):
                 method = methods.METHODS.get(write.offset)
                 name = method.name if method else f"unknown method {write.offset:#06x}"
                 if method and write.subchannel != method.subchannel:
@@ -268,12 +330,11 @@ class Dump:
             kernel.name,
             self.image.target,
             bytes(self.code_bytes(kernel)),
-            kernel.registers,
-            kernel.barriers,
-            kernel.static_shared,
-            kernel.stack,
-            kernel.parameters,
-            tuple(Section(each.name, each.size, bytes(each.contents), each.bank) for each in storages),
+            **vars(kernel.resources),
+            parameters=kernel.parameters,
+            sections=tuple(
+                Section(each.name, each.size, bytes(each.contents), each.bank) for each in storages
+            ),
             lines=kernel.lines,
             branch_targets=kernel.branch_targets,
         )
@@ -286,3 +347,8 @@ class Dump:
         except PlanError:
             text = ""
         return Entry(offset, f"instruction {offset:#06x}", int.from_bytes(word, "little"), text)
+
+
+def _offsets_within(words: ScalarSites | ComputedSites, table: TableName, low: int, high: int) -> list[int]:
+    found = words.sites.within(low, high) if words.table == table and low < high else ()
+    return [offset for sites in found for offset in sites.offsets().reshape(-1).tolist()]

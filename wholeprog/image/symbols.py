@@ -12,7 +12,7 @@ from wholeprog.dtypes import DType
 from wholeprog.errors import PlanError
 from wholeprog.image.sites import Offsets, Sites, spread
 from wholeprog.plan.declarations import Terms
-from wholeprog.regions.kernel import Parameter, SourceLine
+from wholeprog.regions.kernel import Parameter, Resources, SourceLine
 
 _PIECE_BYTES = 4 << 20
 
@@ -134,6 +134,7 @@ class KernelSymbol:
     """Code in the program table, and what it needs of a QMD.
 
     Attributes:
+        resources: a file keeps only the four counts, since the QMDs hold each launch's shape.
         storages: the module data that it reaches, as indices into the image's storages.
         branch_targets: for each BRX, its offset and those of its targets.
     """
@@ -141,10 +142,7 @@ class KernelSymbol:
     name: str
     offset: int
     size: int
-    registers: int
-    barriers: int
-    static_shared: int
-    stack: int
+    resources: Resources
     parameters: tuple[Parameter, ...]
     lines: tuple[SourceLine, ...]
     storages: tuple[int, ...]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +32,9 @@ _WINDOWS = {
 
 @dataclass(frozen=True)
 class Problem:
-    """`check` is "limit", "alignment", "overlap", "address", "method", "code" or "hazard".
+    """Something that is wrong with an image or a cubin.
+
+    `check` is "limit", "alignment", "overlap", "address", "method", "order", "code" or "hazard".
 
     Attributes:
         count: how many launches or batches have it. `where` names the first.
@@ -99,9 +102,8 @@ class _Launches:
         self._kernels = by_label[self._description.label_numbers()]
 
     def _of_kernel(self, attribute: str) -> Offsets:
-        return np.array([getattr(each, attribute) for each in self._description.kernels], np.int64)[
-            self._kernels
-        ]
+        """For each launch, an attribute of its kernel, such as "resources.stack"."""
+        return np.array(list(map(attrgetter(attribute), self._description.kernels)), np.int64)[self._kernels]
 
     def _flag(
         self, check: str, bad: NDArray[np.bool_], message: str, *values: Offsets | int
@@ -142,15 +144,20 @@ class _Launches:
             "the thread count", threads, 1, np.minimum(fitting[registers], targets.MAX_BLOCK_THREADS)
         )
         yield from self._within(
-            "the register count", registers, self._of_kernel("registers"), targets.MAX_REGISTERS
+            "the register count", registers, self._of_kernel("resources.registers"), targets.MAX_REGISTERS
         )
         yield from self._within(
-            "the barrier count", column("barriers"), self._of_kernel("barriers"), targets.MAX_BARRIERS
+            "the barrier count",
+            column("barriers"),
+            self._of_kernel("resources.barriers"),
+            targets.MAX_BARRIERS,
         )
-        least = self._of_kernel("static_shared") + targets.RESERVED_SHARED_BYTES
+        least = self._of_kernel("resources.static_shared") + targets.RESERVED_SHARED_BYTES
         carveout = np.minimum((column("MIN_SM_CONFIG_SHARED_MEM_SIZE") - 1) * 4, target.carveouts_kib[-1])
         yield from self._within("the shared size", column("shared_bytes"), least, carveout * targets.KIB)
-        stacks = np.array([targets.local_bytes_per_thread(each.stack) for each in self._description.kernels])
+        stacks = np.array(
+            [targets.local_bytes_per_thread(each.resources.stack) for each in self._description.kernels]
+        )
         yield from self._within(
             "the local size", column("local_bytes"), stacks[self._kernels], self._description.local_bytes
         )
@@ -243,7 +250,10 @@ class _Launches:
         """Words that are pointers by type, or that relocate. Bounds cover those that scalars move."""
         description, kinds = self._description, {role.name.lower() for role in Role}
         moving = self._site_addresses(
-            [(each.table, each.sites.offsets()) for each in description.scalar_sites]
+            [
+                (each.table, each.sites.offsets())
+                for each in (*description.scalar_sites, *description.computed_sites)
+            ]
         )
         relocating = self._site_addresses(
             [

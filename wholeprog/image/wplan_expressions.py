@@ -14,7 +14,17 @@ from construct import Flag, If, Int8ul, Struct, Switch, VarInt, ZigZag, this
 
 from wholeprog.dtypes import checked_dtype, is_float
 from wholeprog.image.wplan_layout import BLOB, TEXT, list_of
-from wholeprog.plan.algebra import OPERATORS, Atom, Entries, FloatBits, Index, Lookup, Operation, Sum
+from wholeprog.plan.algebra import (
+    MAX_BITS,
+    OPERATORS,
+    Atom,
+    Entries,
+    FloatBits,
+    Index,
+    Lookup,
+    Operation,
+    Sum,
+)
 from wholeprog.plan.declarations import ScalarDeclaration
 
 SUM = Struct("constant" / ZigZag, "terms" / list_of(Struct("atom" / VarInt, "factor" / ZigZag)))
@@ -98,6 +108,11 @@ class ExpressionReader:
             self._atoms.append(self._atom(each.kind, each.rest))
 
     def sum(self, fields: Any) -> Sum:
+        if any(
+            each.bit_length() > MAX_BITS
+            for each in (fields.constant, *(term.factor for term in fields.terms))
+        ):
+            raise ValueError("an expression holds a number that is too large")
         return Sum(
             fields.constant, {self._atoms[term.atom]: term.factor for term in fields.terms if term.factor}
         )
@@ -114,12 +129,13 @@ class ExpressionReader:
             return self._scalars[rest.name]
         if kind == OPERATION and rest.symbol in OPERATORS:
             return Operation(rest.symbol, self.sum(rest.left), self.sum(rest.right))
-        if kind == LOOKUP:
+        if kind == LOOKUP and len(self._tables[rest.table].values):
             return Lookup(self._tables[rest.table], self.sum(rest.position))
         if (
             kind == FLOAT_BITS
             and rest.dtype.isidentifier()
             and is_float(dtype := checked_dtype(rest.dtype, "an expression"))
+            and dtype.itemsize <= 8
         ):
             return FloatBits(dtype, self.sum(rest.operand))
         raise ValueError("an expression is malformed")

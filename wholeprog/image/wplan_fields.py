@@ -42,7 +42,7 @@ from wholeprog.image.symbols import (
 )
 from wholeprog.plan.declarations import ScalarBound, ScalarDeclaration, Terms
 from wholeprog.plan.parameters import PART_SIZES
-from wholeprog.regions.kernel import Parameter, SourceLine
+from wholeprog.regions.kernel import Parameter, Resources, SourceLine
 
 Fields = dict[str, Any]
 
@@ -55,7 +55,8 @@ _PLAIN = (
     "local_bytes",
     "passes",
 )
-_KERNEL_PLAIN = ("name", "offset", "size", "registers", "barriers", "static_shared", "stack")
+_KERNEL_PLAIN = ("name", "offset", "size")
+_RESOURCES = ("registers", "barriers", "static_shared", "stack")
 _POINTER_CODES = {None: layout.UNKNOWN, False: layout.NOT_POINTER, True: layout.POINTER}
 
 
@@ -233,13 +234,20 @@ def _kernel_fields(kernel: KernelSymbol) -> Fields:
     ]
     lines = [{**asdict(line), "file": line.file.encode(errors="replace").decode()} for line in kernel.lines]
     branches = [{"offset": offset, "targets": targets} for offset, targets in kernel.branch_targets]
-    return {**vars(kernel), "parameters": parameters, "lines": lines, "branch_targets": branches}
+    return {
+        **vars(kernel),
+        **vars(kernel.resources),
+        "parameters": parameters,
+        "lines": lines,
+        "branch_targets": branches,
+    }
 
 
 def _kernel(fields: Any) -> KernelSymbol:
     pointer = {code: value for value, code in _POINTER_CODES.items()}
     return KernelSymbol(
         **{name: fields[name] for name in _KERNEL_PLAIN},
+        resources=Resources(**{name: fields[name] for name in _RESOURCES}),
         parameters=tuple(
             Parameter(
                 each.offset, each.size, each.name or None, _dtype(each.dtype), pointer.get(each.pointer)

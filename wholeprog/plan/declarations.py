@@ -15,6 +15,7 @@ from wholeprog.plan.values import byte_view, converted
 from wholeprog.validation import checked_identity, checked_integer
 
 MAX_DIMENSIONS = 32
+TEMPORARIES = "<temporaries>"  # the buffer that all of a plan's temporaries share
 
 # Scalars' names, each with the integer that it is multiplied by.
 Terms = tuple[tuple[str, int], ...]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from wholeprog.dtypes import is_integer
 from wholeprog.encoding.targets import Target, find_target
 from wholeprog.errors import PlanError
-from wholeprog.plan.declarations import BufferDeclaration, ScalarBound, ScalarDeclaration
+from wholeprog.plan.declarations import TEMPORARIES, BufferDeclaration, ScalarBound, ScalarDeclaration
 from wholeprog.plan.expressions import Requirement
 from wholeprog.plan.launches import LaunchSchedule
 from wholeprog.plan.layout import DEFAULT_PROGRAM_BASE, Layout
@@ -95,7 +95,7 @@ class TypedPlan:
             if name in seen:
                 raise PlanError(f"the name {name!r} is declared twice; one name cannot mean two things")
             seen.add(name)
-        if strangers := sorted(self.layout.buffers.keys() - set(buffers)):
+        if strangers := sorted(self.layout.buffers.keys() - {*buffers, TEMPORARIES}):
             raise PlanError(f"the layout places buffer {strangers[0]!r}, which the plan does not have")
         for buffer in self.buffers:
             if buffer.temporary and buffer.name in self.layout.buffers:

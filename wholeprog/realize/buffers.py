@@ -5,14 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from wholeprog.image.effects import TemporarySymbol
-from wholeprog.plan.declarations import BufferDeclaration
+from wholeprog.plan.declarations import TEMPORARIES, BufferDeclaration
 from wholeprog.plan.plan import TypedPlan
 from wholeprog.realize.batches import Batches
 from wholeprog.realize.effects import LeafEffects
 from wholeprog.realize.launches import Launches
 from wholeprog.realize.temporaries import Temporaries
-
-TEMPORARIES = "<temporaries>"
 
 
 class Buffers:

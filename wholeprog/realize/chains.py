@@ -12,12 +12,10 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import count
 from typing import TypeAlias
 
+from wholeprog.encoding.targets import MAX_CHAIN
 from wholeprog.image.effects import Access, Effects
 from wholeprog.plan.algebra import Sum
 from wholeprog.plan.effects import Use
-
-# A chain cannot be preempted, and a long one has been killed when another process wanted the GPU.
-MAX_CHAIN = 32
 
 # A mark is a stage, counted from 1, and a chain of it. Where several of its chains are meant, MANY stands in.
 STAGE_SHIFT = 32

@@ -107,7 +107,7 @@ class LeafEffects:
         named = np.sort(
             np.append(launches.pointers.leaves * MAX_BANK_BYTES + launches.pointers.offsets, 1 << 62)
         )
-        pinned = [(at, at + self._sizes[name]) for name, at in launches.plan.layout.buffers.items()]
+        pinned = [(at, at + self._sizes.get(name, 0)) for name, at in launches.plan.layout.buffers.items()]
         edges = np.sort(np.array([(USER_ADDRESSES.start, USER_ADDRESSES.stop), *pinned], np.uint64), axis=0)
         for kind in launches.kinds:
             for offset, words, is_pointer in self._possible_addresses(kind):

@@ -13,11 +13,12 @@ from functools import cache
 
 import numpy as np
 
+from wholeprog.encoding.targets import MAX_CHAIN
 from wholeprog.errors import PlanError
 from wholeprog.image.effects import Effects
 from wholeprog.image.sites import Dims
 from wholeprog.plan.algebra import Index, Sum
-from wholeprog.realize.chains import MAX_CHAIN, Chains, Shape
+from wholeprog.realize.chains import Chains, Shape
 from wholeprog.realize.commands import Again, Command, Decided, Heads, Links, Pause, Serial, Switch
 from wholeprog.realize.launches import Launches
 from wholeprog.realize.own_launches import NO_GUARD
