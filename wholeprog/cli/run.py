@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from wholeprog.cli.arrays import InputArguments, planned_outputs, set_inputs, write_output
+from wholeprog.cli.checking import FindingsOption, KeepGoingOption, SuppressOption, checking
 from wholeprog.cli.output import DeviceOption, JsonOption, print_json, print_table, progress_bar, visible
 from wholeprog.image.description import SIZE_LIMIT
 from wholeprog.image.image import Image
@@ -32,13 +33,19 @@ def command(
     check: Annotated[
         bool, typer.Option("--check", help="Look for races and reads of unwritten memory.")
     ] = False,
+    keep_going: KeepGoingOption = False,
+    suppress: SuppressOption = None,
+    findings: FindingsOption = None,
     timeout: Annotated[float | None, typer.Option(help="Seconds after which the run is stopped.")] = None,
     size_limit: Annotated[int, typer.Option(help="Refuse tables of more bytes than this.")] = SIZE_LIMIT,
     json: JsonOption = False,
 ) -> None:
     """Run an image. With no output file, the start of each buffer is printed."""
     image = Image.load(file, size_limit=size_limit)
-    with open_device(device, image.target, check=check) as opened:
+    with (
+        checking(check, keep_going, suppress, findings) as checks,
+        open_device(device, image.target, check=checks) as opened,
+    ):
         program, name = opened.load(image), opened.facts.name
         planned = planned_outputs(outputs or (), program)
         set_inputs(program, inputs)

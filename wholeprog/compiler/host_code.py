@@ -37,6 +37,7 @@ _INSTANTIATED_AT = re.compile(r"(?m) at line (\d+)(?: of (.+?))? *$")
 _QUOTED_NAME = re.compile(r"""["'](\w+)["']""")
 _DEVICE_MARKS = frozenset({"__global__", "__device__", "__constant__", "__shared__", "__managed__"})
 _LIBRARY_DEVICE_MARK = re.compile(r"_CCCL_\w+|[A-Z_\d]*(HOST_?DEVICE|_DEVICE)_*")
+_HOST_ALGORITHMS = re.compile(r"thrust/(?!complex|pair|tuple|functional|iterator/)|cub/device/")
 _SPECIALIZATION = re.compile(r"template < (> |.*> (struct|class|union) [\w: ]+ <)")
 _TRAP = "set_aside_in_"
 
@@ -61,7 +62,9 @@ class SetAside:
 
 
 def has_host_code(sources: Sources) -> bool:
-    """Whether the text launches a kernel or has a main."""
+    """Whether the text launches a kernel, has a main, or includes algorithms that launch their own."""
+    if any(map(_HOST_ALGORITHMS.match, sources.outside_headers())):
+        return True
     suspects = (text for text in sources.texts if "<<<" in text or "main" in text)
     launches = (re.search(r"<<<|\b(int|void)\s+main\s*\(", without_comments(text)) for text in suspects)
     return any(launches)
