@@ -60,6 +60,7 @@ PIPES = (
     Pipe("queued", "S2UR", late=True, write_order="special"),
     Pipe("ldcu", "LDCU", late=True),
     Pipe("queued", "USETMAXREG", late=True),
+    Pipe("queued", "SYNCS", late=True, read_order="memory"),
     Pipe(
         "bulk",
         "UBLKCP UBLKPF UBLKRED UGETNEXTWORKID UMEMSETS UTMACCTL UTMACMDFLUSH UTMALDG UTMAPF UTMAREDG UTMASTG",
@@ -69,7 +70,7 @@ PIPES = (
     Pipe("memory", "ATOMS LDS LDSM MOVM SHFL STS STSM", late=True, read_order="memory", write_order="shared"),
     Pipe(
         "memory",
-        "ARRIVES ATOM ATOMG B2R BAR CCTL CCTLL LD LDG LDGDEPBAR LDGSTS LDL QSPC RED REDG ST STG STL SYNCS "
+        "ARRIVES ATOM ATOMG B2R BAR CCTL CCTLL LD LDG LDGDEPBAR LDGSTS LDL QSPC RED REDG ST STG STL "
         "REDAS STAS",
         late=True,
         read_order="memory",

@@ -19,7 +19,7 @@ from wholeprog.encoding.targets import INSTRUCTION_BYTES, WARP_SIZE, Target, rou
 from wholeprog.qmd.codec import carveout_bytes, decode_qmd
 from wholeprog.qmd.descriptor import DependentAction, Descriptor
 from wholeprog.qmd.versions import GRID_CTA, GRID_GPC_CGA, RELEASE_COUNT, qmd_version
-from wholeprog.simulator.checks import races
+from wholeprog.simulator.checks import clocks
 from wholeprog.simulator.engine.clusters import RANK_SHIFT
 from wholeprog.simulator.engine.faults import Faulted, Kind, faulted
 from wholeprog.simulator.engine.memory import PageTable, Region
@@ -351,7 +351,7 @@ class Loader:
         launch.copies_at = launch.local_at + warps * launch.local_bytes
         launch.bulk_copies_at = launch.copies_at + warps * PENDING_COPIES * Copy.size
         launch.checks_at = launch.bulk_copies_at + round_up(TransferQueue.size, WORDS.size)
-        checks = races.checks_bytes(launch.shared_size, warps * launch.local_bytes)
+        checks = clocks.checks_bytes(launch.shared_size, warps * launch.local_bytes)
         launch.slot_bytes = launch.checks_at + checks * bool(self.instrumented)
         return launch  # type: ignore[no-any-return]
 

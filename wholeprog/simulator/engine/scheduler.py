@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from wholeprog.encoding.sass.operands import TRUE_PREDICATE
 from wholeprog.encoding.targets import MAX_BARRIERS, WARP_SIZE
-from wholeprog.simulator.checks import races
+from wholeprog.simulator.checks import clocks
 from wholeprog.simulator.engine import clusters, divergence
 from wholeprog.simulator.engine.clusters import warp_of
 from wholeprog.simulator.engine.state import (
@@ -107,8 +107,6 @@ def run(worker: Worker) -> None:
         with ir.when(status > Stop.FINISHED):
             ir.give(status)
         with ir.when(status == Stop.FINISHED):
-            with ir.when(~worker.suspect.warp.is_null, rare=True):
-                ir.give(Stop.UNINITIALISED)
             worker.resident -= 1
             worker.round_finished = 1
         worker.current_slot, worker.turn_yields, worker.turn_started = slot + 1, 0, worker.spent
@@ -166,7 +164,7 @@ def _start_block(worker: Worker, block: Block, position: list[Value]) -> None:
         warp.live = warp.group = _lowest(ir.minimum(launch.threads - index * WARP_SIZE, WARP_SIZE))
         ir.store(warp.predicates.pointer, ir.constant_vector(U32, 2 * predicates))
     with ir.when(_checking(worker), rare=True):
-        races.start_block(worker, block)
+        clocks.start_block(worker, block)
         worker.pause_at -= ir.minimum(worker.pause_at, launch.slot_bytes >> 12)  # clearing takes host time
 
 
@@ -259,7 +257,7 @@ def _retire(worker: Worker, block: Block, warp: Warp) -> None:
     block.runnable &= block.live
     worker.last_exit, worker.turn_yields = worker.spent, 0
     with ir.when(_checking(worker), rare=True):
-        races.retire(worker, warp)
+        clocks.retire(worker, warp)
     with ir.when((worker.launch.rank_bits | block.cluster_arrivals) != 0, rare=True):
         cluster_barrier.open_if_full(worker, block)
     for number in ir.each_lane(block.barriers_in_use):
@@ -289,7 +287,7 @@ def _arrive(worker: Worker, block: Block, warp: Warp) -> Value:
         barrier.voters += ir.popcount(warp.live)
         barrier.votes += ir.popcount(warp.barrier_votes & warp.live)
     with ir.when(_checking(worker), rare=True):
-        races.arrive(worker, warp, number)
+        clocks.arrive(worker, warp, number)
     _open_if_full(worker, block, number)
     return status.get()
 
@@ -302,7 +300,7 @@ def _open_if_full(worker: Worker, block: Block, number: Value) -> None:
         block.barriers_in_use &= ~(1 << number)
         block.runnable |= barrier.waiting
         with ir.when(_checking(worker), rare=True):
-            races.open_barrier(worker, block, number, barrier.waiting, whole)
+            clocks.open_barrier(worker, block, number, barrier.waiting, whole)
         for index in ir.each_lane(barrier.reducing):
             warp, votes = warp_of(worker, block, index), barrier.votes
             truth = ir.select(warp.barrier_reduction == Reduction.AND, votes == barrier.voters, votes != 0)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from wholeprog.encoding.targets import MAX_BARRIERS, WARP_SIZE
-from wholeprog.simulator.checks import races
 from wholeprog.simulator.engine import divergence
-from wholeprog.simulator.engine.state import Reduction, Stop, Watch
+from wholeprog.simulator.engine.state import Reduction, Stop
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.opcodes.emitter import Op, Unit, emits
 from wholeprog.simulator.opcodes.instructions.flow import pause, set_aside
@@ -50,7 +49,4 @@ def barrier_result(op: Op) -> None:
 
 @emits("MEMBAR", unit=Unit.BARRIER)
 def fence(op: Op) -> None:
-    """Memory is sequentially consistent here, so a fence matters only to the race check."""
-    if op.modifiers["scope"] not in ("CTA", "SM"):
-        with ir.when((op.worker.standing_watch & Watch.CHECK != 0) & (op.mask != 0), rare=True):
-            races.fence(op.worker, op.warp)
+    """Memory is sequentially consistent here. The race check finds fences from the marks on the code."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from wholeprog.simulator.checks import races
+from wholeprog.simulator.checks import clocks
 from wholeprog.simulator.engine import clusters
 from wholeprog.simulator.engine.state import Block, Stop, Watch, Worker
 from wholeprog.simulator.jit import ir
@@ -20,7 +20,7 @@ def arrive(op: Op) -> None:
     with ir.when(op.mask != 0):
         op.warp.block.cluster_arrivals |= 1 << op.warp.index
         with ir.when(_checking(op.worker), rare=True):
-            races.arrive_in_cluster(op.worker, op.warp)
+            clocks.arrive_in_cluster(op.worker, op.warp)
         open_if_full(op.worker, op.warp.block)
 
 
@@ -32,7 +32,7 @@ def wait(op: Op) -> None:
         block.runnable &= ~own
         pause(op, Stop.YIELD, op.pc + 1, op.group)
     with ir.when(_checking(op.worker), rare=True):
-        races.leave_cluster_barrier(op.worker, op.warp)
+        clocks.leave_cluster_barrier(op.worker, op.warp)
 
 
 @ir.routine(None, Worker, Block)
@@ -43,10 +43,10 @@ def open_if_full(worker: Worker, block: Block) -> None:
             ir.give()
         arrived.set(arrived | each.cluster_arrivals)
     with ir.when(_checking(worker) & (arrived != 0), rare=True):
-        races.open_cluster_barrier(worker, clusters.peer(worker, block, ir.constant(U32, 0)))
+        clocks.open_cluster_barrier(worker, clusters.peer(worker, block, ir.constant(U32, 0)))
     for each in clusters.each_block(worker, block):
         with ir.when(_checking(worker), rare=True):
             for index in ir.each_lane(each.at_cluster_barrier):
-                races.leave_cluster_barrier(worker, clusters.warp_of(worker, each, index))
+                clocks.leave_cluster_barrier(worker, clusters.warp_of(worker, each, index))
         each.runnable |= each.at_cluster_barrier
         each.at_cluster_barrier = each.cluster_arrivals = 0
