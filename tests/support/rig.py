@@ -88,6 +88,8 @@ class Rig:
             for section in image.sections
             if section.bank is not None
         }
+        placed, row = self.array(bytes(bank)), self.target.bank0
+        struct.pack_into("<Q", placed, row.own_address, placed.address + row.own_address_bias)
         return Descriptor(
             program_address=code,
             grid=grid,
@@ -96,7 +98,7 @@ class Rig:
             barriers=image.barriers,
             shared_bytes=round_up(image.static_shared + shared + targets.RESERVED_SHARED_BYTES, 128),
             local_bytes=targets.local_bytes_per_thread(image.stack),
-            banks={0: ConstantBank(self.array(bytes(bank)).address, len(bank)), **banks},
+            banks={0: ConstantBank(placed.address, len(bank)), **banks},
         )
 
     def qmd(self, descriptor, **stored):
