@@ -50,6 +50,9 @@ def test_a_wrong_answer_goes_on_a_fault_stops_and_the_report_is_always_current(c
     results = [step["result"] for step in saved_report()["steps"][-5:]]
     assert status == 1 and results == ["failed", "passed", "skipped", "failed", "not run"]
     assert "failed at 'wrong'" in errors and "failed at 'faults'" in errors and "--switch" not in errors
+    assert "add --skip faults" in errors
+    assert cli("selftest", "--full", "--skip", "faults", "--skip", "wrong", "--skip", "reads").status == 0
+    assert "no step 'open' to skip" in cli("selftest", "--skip", "open").err
 
 
 def test_no_step_starts_once_the_time_is_up(cli, short, monkeypatch):

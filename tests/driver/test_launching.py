@@ -21,14 +21,15 @@ by_chip = pytest.mark.parametrize("chip", MAIN_CHIPS, ids=lambda chip: chip.targ
 
 
 def chips_and_releases():
-    """Every pair, inside gVisor and outside. The quick suite has each release once, in turns."""
+    """Every pair, inside gVisor and outside. The quick suite has each chip both ways once."""
     for (row, release), (column, chip) in itertools.product(enumerate(RELEASES), enumerate(MAIN_CHIPS)):
         for sandboxed in (False, True):
-            marks = () if (row % len(MAIN_CHIPS), row % 2) == (column, sandboxed) else pytest.mark.long
+            quick = row >= len(RELEASES) - 6 and (row % len(MAIN_CHIPS), row % 2) == (column, sandboxed)
+            marks = () if quick else pytest.mark.long
             name = f"{chip.target}-{release}" + "-gvisor" * sandboxed
             yield pytest.param(chip, release, sandboxed, marks=marks, id=name)
     for chip in (AD102, GB202):
-        yield pytest.param(chip, RELEASES[-1], False, id=chip.target)
+        yield pytest.param(chip, RELEASES[-1], False, marks=pytest.mark.long, id=chip.target)
 
 
 @pytest.mark.parametrize(("chip", "release", "sandboxed"), list(chips_and_releases()))

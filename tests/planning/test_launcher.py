@@ -357,7 +357,10 @@ def test_only_branches_of_a_concurrent_may_overlap(probes, record):
     with pytest.raises(wp.DeviceFault) as raised:
         wp.run(racing.realize("sm_86"), check=True)
     assert (raised.value.kind, raised.value.buffer) == ("launch-race", "log")
-    assert wp.run(racing.realize("sm_86", dispatch="chained"), check=True)["log"][:3].tolist() == [2, 1, 2]
+    chained = racing.realize("sm_86", dispatch="chained")
+    assert wp.run(chained)["log"][:3].tolist() == [2, 1, 2]
+    with pytest.raises(wp.DeviceFault, match="The waits of this dispatch kept them apart"):
+        wp.run(chained, check=True)
 
 
 def test_a_profile_times_every_launch_of_every_replay(basics, device):

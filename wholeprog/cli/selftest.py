@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json as json_text
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -54,6 +55,7 @@ def command(
         bool, typer.Option("--full", help="Also compare hundreds of kernels, and time launches and kernels.")
     ] = False,
     switch: Annotated[list[str] | None, typer.Option(help=SWITCH_HELP)] = None,
+    skip: Annotated[list[str] | None, typer.Option(help="Leave out the step of this name.")] = None,
 ) -> None:
     """Test a device one feature at a time, and write a report that is safe to paste."""
     open_raw = raw_opener(device, target or None, index, switches=switch or None)
@@ -63,7 +65,7 @@ def command(
         if not json:
             print_outcome(outcome)
 
-    session = Session()
+    session = Session(skipped=skip or ())
     if full:
         from wholeprog.selftest.full import further_steps  # the catalog is slow to import
 
@@ -72,8 +74,11 @@ def command(
         print_json(found)
     unsaved = save(found, report)
     saved = unsaved or f"the report is in {visible(report)}"
-    if not found["passed"]:
-        raise Error("\n".join([*(failure_text(each) for each in found["steps"] if "error" in each), saved]))
+    if failures := [each for each in found["steps"] if "error" in each]:
+        lines = [*map(failure_text, failures)]
+        if found["steps"][-1]["result"] == "not run" and failures[-1]["name"] not in ("open", "reopen"):
+            lines.append(f"to run the steps after it, add --skip {shlex.quote(failures[-1]['name'])}")
+        raise Error("\n".join([*lines, saved]))
     if unsaved and not json:
         raise Error(f"every step passed, but {unsaved}")
     if not json:

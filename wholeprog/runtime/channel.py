@@ -303,10 +303,18 @@ class Channel:
         if error:
             raise error
 
+    @property
+    def running(self) -> Submission:
+        """The one that the device is working on. Only for what the device calls while it is polled."""
+        return next(each for each in self._pending if not self.has_reached(each._last))
+
+    def is_over(self, submission: Submission) -> bool:
+        """Whether it has ended or been dropped. The device is not polled."""
+        return self.has_reached(submission._last)
+
     def name_finding(self, finding: RawFault) -> DeviceFault:
         """Give names to something that the checks have found in the batch that is now running."""
-        finished = int(self._words[_COUNTER // 8])
-        running = next(each for each in self._pending if each._last > finished)
+        finished, running = int(self._words[_COUNTER // 8]), self.running
         return running._work.name_fault(finding, finished - running._last + len(running._work.entries))
 
     def _fail(self, fault: RawFault, *, locate: bool = False) -> None:

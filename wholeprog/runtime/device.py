@@ -5,12 +5,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, cast
 
 from numpy.typing import NDArray
 
-from wholeprog.device import USER_ADDRESSES, DeviceFacts, RawDevice, RawFault, Switch, Usage
+from wholeprog.device import USER_ADDRESSES, CheckedDevice, DeviceFacts, RawDevice, RawFault, Switch, Usage
 from wholeprog.encoding.targets import SM86, Target, find_target
 from wholeprog.errors import DeviceError, DeviceFault, PlanError
 from wholeprog.findings import Checks
@@ -18,6 +18,7 @@ from wholeprog.image.image import Image
 from wholeprog.realize.addresses import HUGE_PAGE
 from wholeprog.runtime.arrays import DeviceArray
 from wholeprog.runtime.channel import Channel, control_bytes
+from wholeprog.runtime.footprints import ProgramWatch, Watcher, needs_watching
 from wholeprog.runtime.loading import load
 from wholeprog.runtime.memory import Allocation, DeviceHeap, Request
 from wholeprog.runtime.patches import Stage
@@ -53,6 +54,11 @@ class _Connection:
         except BaseException:
             raw.close()
             raise
+
+    @cached_property
+    def watcher(self) -> Watcher:
+        """Made for the first image that needs it, since footprints slow every later launch."""
+        return Watcher(cast(CheckedDevice, self.raw), self.channel)
 
     def close(self) -> None:
         """If Ctrl-C cuts this short, calling it again finishes it."""
@@ -134,7 +140,9 @@ class Device:
         channel = connection.channel
         bare = Switch.NO_NULL_LOCAL_MEMORY in self.facts.switches and not image.description.local_bytes
         channel.submit(_SetUp([channel.bare_reset_entry if bare else channel.reset_entry])).wait()
-        program = Program(self, image, loaded, set(bind or ()))
+        watched = connection.raw.checks is not None and needs_watching(image.description)
+        watch = ProgramWatch(connection.watcher, loaded) if watched else None
+        program = Program(self, image, loaded, set(bind or ()), watch)
         self._programs.add(program)
         connection.printer.watch(loaded)
         return program

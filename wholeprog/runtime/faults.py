@@ -9,6 +9,7 @@ from typing import Any
 from wholeprog.device import RawFault
 from wholeprog.errors import DeviceFault
 from wholeprog.image.description import Description, source_line
+from wholeprog.image.effects import NOT_TEMPORARY
 from wholeprog.image.symbols import Anchor
 from wholeprog.qmd.versions import qmd_version
 from wholeprog.realize.addresses import GUARD_BYTES
@@ -58,7 +59,7 @@ class Namer:
         lines = []
         if raw.address is not None:
             facts["address"] = raw.address
-            if near := self._storage_near(raw.address):
+            if near := self._temporary_near(raw.address, raw.qmd) or self._storage_near(raw.address):
                 facts["buffer"], facts["offset"], size = near
                 lines.append(
                     f"  at offset {facts['offset']} of buffer {facts['buffer']!r}, which has {size} bytes"
@@ -95,6 +96,26 @@ class Namer:
             shown = (f"{name} = {value if 'P' in name else hex(value)}" for name, value in raw.operands)
             lines.append("  with " + ", ".join(shown))
         return facts, lines
+
+    def _temporary_near(self, address: int, qmd: int | None) -> tuple[str, int, int] | None:
+        """Temporaries share one storage, so the launch's effects must tell whose an address in it is."""
+        description, ordinal = self.description, self.ordinal_of(qmd)
+        if not description.temporaries or ordinal is None or not (effects := description.effects_of(ordinal)):
+            return None
+        storage = description.temporaries[0].storage
+        offset = address - self.anchors[Anchor.FIRST_STORAGE + storage]
+        if not -_LEAD_BYTES <= offset < description.storages[storage].size + _LEAD_BYTES:
+            return None
+        nearest = min(
+            (
+                description.temporaries[each.temporary]
+                for each in effects.accesses
+                if each.temporary != NOT_TEMPORARY
+            ),
+            key=lambda each: max(each.offset - offset, offset - each.offset - each.size + 1, 0),
+            default=None,
+        )
+        return nearest and (nearest.name, offset - nearest.offset, nearest.size)
 
     def _storage_near(self, address: int) -> tuple[str, int, int] | None:
         """The name, offset and size of the buffer that holds an address, or that it has only just missed."""

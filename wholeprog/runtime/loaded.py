@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from wholeprog.image.description import Description
 from wholeprog.image.recipe import expand
-from wholeprog.image.sites import Bytes, Offsets, Sites
+from wholeprog.image.sites import Bytes, Sites
 from wholeprog.image.symbols import Anchor, Role, TableName
 from wholeprog.qmd.codec import decode_qmd
 from wholeprog.qmd.versions import qmd_version
 from wholeprog.regions.services import GRID_WORKSPACE
-from wholeprog.runtime.channel import Uses
 from wholeprog.runtime.memory import Allocation
 from wholeprog.runtime.patches import Patch, Patches
+from wholeprog.runtime.uses import MemoryUses
 
 # The tables that live in device memory. The GPFIFO table stays on the host, which feeds the ring from it.
 TABLE_ANCHORS = {
@@ -73,6 +73,7 @@ class Loaded:
     Attributes:
         anchors: the present value of each anchor.
         allocations: by anchor. A bound buffer's may start before the buffer does.
+        uses: which of the allocations the launches touch.
         entries: the GPFIFO table.
         grid_barrier: the workspace of cooperative launches, if there are any.
         moved: the anchors that have been bound anew, and that the patches do not hold yet.
@@ -88,6 +89,7 @@ class Loaded:
     ) -> None:
         self.anchors, self.allocations, self.patches = anchors, allocations, patches
         self.entries = tables[TableName.GPFIFO].view(np.uint64)
+        self.uses = MemoryUses(description, anchors, allocations)
         self.moved: set[int] = set()
         self.description = description
         self._host_tables: tuple[list[Bytes], Sequence[int]] | None = (tables, tuple(anchors))
@@ -185,7 +187,3 @@ class Loaded:
         spilled = (stored >= qmd) & (stored < qmd + description.recipes[TableName.QMD].size)
         moves = np.where(spilled, self.anchors[Anchor.QMD] - qmd, self.anchors[Anchor.PROGRAM] - program)
         return stored + moves.astype(np.uint64)
-
-    def uses(self, indices: Offsets) -> Uses:
-        """The memory that the batches at these GPFIFO indices may touch."""
-        return frozenset(self.allocations.values())

@@ -20,9 +20,10 @@ from wholeprog.image.image import Image
 from wholeprog.image.loadable import check_loadable
 from wholeprog.image.symbols import Anchor, Role, Variable
 from wholeprog.runtime.arrays import DeviceArray
-from wholeprog.runtime.channel import Channel, Submission, Uses, checked_timeout
+from wholeprog.runtime.channel import Channel, Submission, Uses, Work, checked_timeout
 from wholeprog.runtime.faults import Namer
 from wholeprog.runtime.feeding import Feeder
+from wholeprog.runtime.footprints import ProgramWatch
 from wholeprog.runtime.loaded import Loaded
 from wholeprog.runtime.loading import bound_arrays
 from wholeprog.runtime.printf import FailureLog
@@ -74,7 +75,10 @@ class Program:
     modules have a variable of one name, `"kernel:name"` tells them apart.
     """
 
-    def __init__(self, device: ProgramHost, image: Image, loaded: Loaded, bound: set[str]) -> None:
+    def __init__(
+        self, device: ProgramHost, image: Image, loaded: Loaded, bound: set[str], watch: ProgramWatch | None
+    ) -> None:
+        self._watch = watch
         self.device, self.image = device, image
         self._description = description = image.description
         self._channel, self._patches = device.channel, loaded.patches
@@ -229,9 +233,15 @@ class Program:
             self._check_ready()
         selection = self._selections.get((batch, index)) or self._select(batch, index)
         work = self._feeder(selection) if self._description.feeds else selection
-        if self._patches.waiting:
-            return self._patches.submit(work, selection.uses)
+        if self._patches.waiting or self._watch:
+            return self._submit(work, selection.uses)
         return self._channel.submit(work, selection.uses)
+
+    def _submit(self, work: Work, uses: Uses) -> Submission:
+        submission = (self._patches if self._patches.waiting else self._channel).submit(work, uses)
+        if self._watch:
+            self._watch.expect(submission, self._namer, self._scalars.numbers)
+        return submission
 
     def _feeder(self, selection: _Selection) -> Feeder:
         return Feeder(self._description, self._open(), selection.indices, self._scalars.numbers, self._namer)
@@ -305,6 +315,8 @@ class Program:
         if own := [name for name in unset if name not in self._bound]:
             kinds = [f"{'scalar' if name in scalars.dtypes else 'buffer'} {name!r}" for name in own]
             raise PlanError(f"{', '.join(kinds)} must be set before the program runs")
+        if self._bound:
+            self._open().uses.check_aliases()
         for name in unset:
             warnings.warn(
                 f"buffer {name!r} is bound to an input that the host has not set, and that started as zeros; "
@@ -328,7 +340,7 @@ class Program:
         if len(self._selections) >= _REMEMBERED_SELECTIONS:
             self._selections.clear()
         selection = self._selections[batch, index] = _Selection(
-            loaded.entries[indices].tolist(), indices.tolist(), self._namer, loaded.uses(indices)
+            loaded.entries[indices].tolist(), indices.tolist(), self._namer, loaded.uses.of_batches(indices)
         )
         return selection
 
@@ -362,8 +374,7 @@ class Program:
                 entries = [self._channel.mark_entry, int(loaded.entries[segment.entry])]
                 marked = _Selection(entries, [number], self._namer, selection.uses)
                 runs = symbol.profile is not None and segment.ordinals and feeder.is_open(segment.guard)
-                submit = self._patches.submit if self._patches.waiting else self._channel.submit
-                self._channel.wait(submit(marked, marked.uses), timeout, so_far)
+                self._channel.wait(self._submit(marked, marked.uses), timeout, so_far)
                 if runs:
                     ordinals = np.concatenate([np.arange(each.start, each.stop) for each in segment.ordinals])
                     ends = stamps[(symbol.profile or 0) // SEMAPHORE_BYTES + ordinals]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wholeprog.device import RawDevice, Switch
-from wholeprog.errors import DeviceError, DeviceFault, Error
+from wholeprog.errors import DeviceError, DeviceFault, Error, PlanError
 from wholeprog.runtime.device import Device
 from wholeprog.runtime.selftest import ladder
 from wholeprog.runtime.selftest.step import Measurements, Step
@@ -38,10 +38,12 @@ class Session:
 
     Attributes:
         evidence: what the running step wants in the report beside its result, whether or not it passes.
+        skipped: the names of the steps that the user wants left out.
         began: when the run started, on `time.monotonic`'s clock.
     """
 
     evidence: dict[str, Any] = field(default_factory=dict)
+    skipped: Sequence[str] = ()
     began: float = field(default_factory=time.monotonic)
 
     @property
@@ -79,6 +81,9 @@ def climb(
 
         openings = Step("open", open_first, switches=_OPENING_SWITCHES), Step("reopen", reopen)
         steps = [openings[0], *ladder.RAW_STEPS, openings[1], *ladder.KERNEL_STEPS, *further]
+        optional = [step.name for step in steps if step not in openings]
+        if unknown := [name for name in session.skipped if name not in optional]:
+            raise PlanError(f"there is no step {unknown[0]!r} to skip; the steps are: {', '.join(optional)}")
         report["steps"], report["warnings"] = [{"name": step.name, "result": "not run"} for step in steps], []
         for number, step in enumerate(steps):
             outcome, error = _attempt(step, subject, session)
@@ -99,6 +104,8 @@ def _attempt(step: Step, subject: Any, session: Session) -> tuple[Outcome, Excep
     try:
         if subject and not step.applies(subject.facts):
             raise Skipped(f"{subject.facts.name} has no such feature")
+        if step.name in session.skipped:
+            raise Skipped("as asked")
         if session.out_of_time:
             raise Skipped("the selftest's time is up")
         figures: Measurements = step.check(subject) or {}

@@ -21,7 +21,7 @@ from wholeprog.encoding.targets import KIB, WARP_SIZE
 from wholeprog.errors import DeviceFault, Error
 from wholeprog.plan.expressions import Scalar
 from wholeprog.runtime.device import Device
-from wholeprog.runtime.selftest import control
+from wholeprog.runtime.selftest import control, launch_features
 from wholeprog.runtime.selftest.step import KERNEL_SECONDS, Measurements, Step, expect, results
 
 SEMAPHORE_SECONDS = 5.0
@@ -222,7 +222,7 @@ RAW_STEPS = (
     Step("copies", copies, switches=(Switch.SHARED_COPY_GROUP, Switch.HOST_BUFFERS, Switch.HOST_TABLES)),
 )
 # The steps of later features, each from a file of its own, follow those that they build on.
-FEATURE_STEPS: tuple[Step, ...] = control.STEPS
+FEATURE_STEPS: tuple[Step, ...] = (*control.STEPS, *launch_features.STEPS)
 KERNEL_STEPS = (
     Step("one store", one_store, switches=(*SET_UP_SWITCHES, Switch.HOST_TABLES, Switch.DEFAULT_PREEMPTION)),
     Step("parameters", parameters, switches=(Switch.HOST_TABLES,)),
