@@ -37,9 +37,8 @@ def graph(schedule, submissions=None):
     return wp.Plan(schedule, submissions).realize("sm_86", dispatch="graph")
 
 
-def order_of(image, number=0):
-    stages = list(StageReader(Dump(image)).stages(number))
-    return BatchOrder(image.description, number, stages, Dependencies(image.description))
+def order_of(image, number=0, **bound):
+    return BatchOrder(StageReader(Dump(image)), Dependencies(image.description), number, **bound)
 
 
 def problems(image):
@@ -82,6 +81,13 @@ JOIN = add(A[0], B[0]) + add(A[0], C[0]) + add(B[0], C[0])
 )
 def test_a_wait_has_its_reason(schedule, reason):
     assert re.search(reason, order_of(graph(schedule)).reason_for_wait(0))
+
+
+def test_the_start_of_a_long_batch_can_be_read_alone():
+    image = graph(wp.repeat(2000, lambda i: JOIN))
+    start, whole = order_of(image, most=100), order_of(image)
+    assert not start.whole and start.launches_what_is_listed() and 50 < len(start.written) <= 100
+    assert [start.reason_for_wait(at) for at in range(2)] == [whole.reason_for_wait(at) for at in range(2)]
 
 
 def test_a_temporary_that_takes_over_memory_is_named():

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from itertools import groupby, islice
+from math import inf
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,7 +26,8 @@ from wholeprog.image.stages import StageReader
 
 _SHOWN = 4  # launches and batches, where none are chosen
 _SHOWN_WORDS = 120  # of a batch that was not chosen: its set-up and its first launches
-_SHOWN_STAGES = 16
+_SHOWN_STAGES = _SHOWN_CHAINS = 16
+_READ_LAUNCHES = 5000  # of a batch, for its stages, unless all are asked for
 _LINE_WIDTH = 100
 
 
@@ -58,7 +60,7 @@ def command(
     reader, finder = StageReader(dump), Dependencies(description)
 
     def order_of(number: int) -> BatchOrder:
-        return BatchOrder(description, number, list(reader.stages(number)), finder)
+        return BatchOrder(reader, finder, number, inf if everything else _READ_LAUNCHES)
 
     if graph is not None:
         if not (chosen := _chosen(batch or "0", description.batch_count, None, "batch")):
@@ -198,6 +200,8 @@ def _batch(dump: Dump, index: int, order: BatchOrder, words: int | None) -> dict
     )
     shown, sound = _records(islice(entries, words)), order.launches_what_is_listed()
     stages = order.stages[: words and _SHOWN_STAGES]
+    # The reason for a wait lies in the stage after it, which must have been read.
+    explained = len(order.stages) - 2 * (not order.whole) if sound else 0
     return {
         "index": index,
         "name": dump.image.description.batch_at(index)[0].name,
@@ -209,20 +213,26 @@ def _batch(dump: Dump, index: int, order: BatchOrder, words: int | None) -> dict
         "stages": [
             {
                 "chains": stage.chains,
-                "wait": order.reason_for_wait(number) if sound and stage.waited else None,
+                "wait": order.reason_for_wait(number) if stage.waited and number < explained else None,
             }
             for number, stage in enumerate(stages)
         ],
-        "all_stages": len(stages) == len(order.stages),
+        "all_stages": order.whole and len(stages) == len(order.stages),
     }
 
 
 def _stage_lines(stages: list[dict[str, Any]]) -> Iterator[str]:
     """Stages in a row that wait for one reason give it once."""
     for reason, alike in groupby(stages, key=lambda stage: stage["wait"]):
-        sent = [" | ".join(map(_chain_text, stage["chains"])) for stage in alike]
+        sent = [_stage_text(stage["chains"]) for stage in alike]
         yield from textwrap.wrap(", wait, ".join(sent), _LINE_WIDTH)
-        yield f"  wait: {reason}" if reason else "  (the verifier says what is wrong here)"
+        if reason:
+            yield f"  wait: {reason}"
+
+
+def _stage_text(chains: list[list[int]]) -> str:
+    more = [f"{len(chains) - _SHOWN_CHAINS:,} more chains"] * (len(chains) > _SHOWN_CHAINS)
+    return " | ".join([*map(_chain_text, chains[:_SHOWN_CHAINS]), *more])
 
 
 def _chain_text(chain: list[int]) -> str:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
 
 from wholeprog.encoding.targets import MAX_CHAIN
 from wholeprog.image.dependencies import Dependencies, Dependency
-from wholeprog.image.description import Description
-from wholeprog.image.stages import Stage, Turn
+from wholeprog.image.stages import StageReader, Turn
 from wholeprog.image.symbols import TableName
 from wholeprog.qmd.versions import qmd_version
 
@@ -37,14 +37,18 @@ class BatchOrder:
 
     Attributes:
         written: its ordinals, in the order of its references. A position is an index into this list.
+        whole: false if it has over `most` launches, and only those that are sent first have been read.
     """
 
-    def __init__(
-        self, description: Description, number: int, stages: list[Stage], finder: Dependencies
-    ) -> None:
-        self.description, self.stages, self._finder = description, stages, finder
-        self._symbol, shift = description.batch_at(number)
+    def __init__(self, reader: StageReader, finder: Dependencies, number: int, most: float = inf) -> None:
+        self.description, self._finder = reader.description, finder
+        self.stages = list(reader.stages(number, most))
+        self._symbol, shift = self.description.batch_at(number)
         self.written = [ordinal + shift for reference in self._symbol.references for ordinal in reference]
+        self.whole = len(self.written) <= most
+        if not self.whole:
+            sent = Counter(ordinal for stage in self.stages for ordinal in stage.ordinals())
+            self.written = [each for each in self.written if each in sent and _take(sent, each)]
 
     def launches_what_is_listed(self) -> bool:
         """Only graph dispatch may send them in another order."""
@@ -78,7 +82,8 @@ class BatchOrder:
         return f"launch {ordinal} ({self.description.label_of(ordinal).source})"
 
     def kernel_name(self, ordinal: int) -> str:
-        return self.description.kernels[self.description.label_of(ordinal).kernel].name
+        description = self.description
+        return description.kernels[description.labels[description.label_numbers()[ordinal]].kernel].name
 
     def reason_for_wait(self, number: int) -> str:
         """Why the launches of the next stage do not start until those of this one have ended."""
@@ -93,7 +98,7 @@ class BatchOrder:
             return "a profiled batch takes a timestamp after every launch"
         if self.description.dispatch == "v1":
             return "the v1 protocol waits after every launch, unless the next is in a concurrent branch"
-        if number + 1 == len(self.stages):
+        if self.whole and number + 1 == len(self.stages):
             return "the batch ends"
         for turns, reason in _TURN_REASONS:
             if turns.intersection(stage.after):
@@ -153,6 +158,11 @@ class BatchOrder:
         ]
         resized = np.flatnonzero(np.isin(description.label_numbers(), resizers)) + 1
         return set(np.concatenate([resized, *(each // slot for each in offsets)]).tolist())
+
+
+def _take(counts: Counter[int], key: int) -> bool:
+    counts[key] -= 1
+    return counts[key] >= 0
 
 
 _TURN_REASONS = (

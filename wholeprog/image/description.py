@@ -132,7 +132,13 @@ class Description:
         return (*self.anchors, *(storage.address for storage in self.storages))
 
     def label_numbers(self) -> NDArray[np.uint32]:
-        return self.label_recipe.expanded().view(np.uint32)
+        return self._label_numbers
+
+    @cached_property
+    def _label_numbers(self) -> NDArray[np.uint32]:
+        numbers = self.label_recipe.expanded().view(np.uint32)
+        numbers.flags.writeable = False
+        return numbers
 
     def label_of(self, ordinal: int) -> Label:
         return self.labels[_number_at(self.label_recipe, ordinal)]

@@ -31,8 +31,8 @@ def _lines(order: BatchOrder) -> Iterator[str]:
 
     yield "digraph batch {"
     yield "  node [shape=box];"
-    if len(order.written) > MOST_DRAWN:
-        yield f"  label={_quoted(f'The first {MOST_DRAWN} of {len(order.written):,} launches')};"
+    if len(order.written) > MOST_DRAWN or not order.whole:
+        yield f"  label={_quoted(f'The first {len(drawn)} launches')};"
     for stage in sorted({slot.stage for slot in drawn}):
         yield f"  subgraph cluster_{stage} {{"
         yield f"    label={_quoted(f'Stage {stage}, then a wait: {order.reason_for_wait(stage)}')};"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from math import inf
 
 import numpy as np
 
@@ -56,8 +57,8 @@ class StageReader:
 
     def __init__(self, dump: Dump) -> None:
         image = dump.image
-        self._dump, self._description = dump, image.description
-        self._base, self._slot = self._description.anchors[Anchor.QMD], qmd_version(image.target).slot
+        self._dump, self.description = dump, image.description
+        self._base, self._slot = self.description.anchors[Anchor.QMD], qmd_version(image.target).slot
         addresses = image.qmd_column("dependent0_address").astype(np.int64)
         successors = np.where(
             image.qmd_column("dependent0_enable"), (addresses - self._base) // self._slot, -1
@@ -69,11 +70,13 @@ class StageReader:
             getattr(methods, image.target.host_wait).offset: Turn.HOST_WAIT,
         }
 
-    def stages(self, number: int) -> Iterator[Stage]:
-        """Those of one batch. A loop that sends the same entries on every pass is read once."""
+    def stages(self, number: int, most: float = inf) -> Iterator[Stage]:
+        """Those of one batch, up to about `most` launches. A loop that replays its entries is read once."""
         stage = Stage()
-        for event in self._events(*self._description.feed_of(number)):
+        for event in self._events(*self.description.feed_of(number)):
             if isinstance(event, list):
+                if (most := most - len(event)) < 0 and stage.chains:
+                    break
                 if stage.waited:
                     yield stage
                     stage = Stage()

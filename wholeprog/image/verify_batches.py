@@ -59,7 +59,7 @@ class _Segments:
         backing, wanted = (upper << 32) | lower, self._anchors[Anchor.LOCAL_MEMORY]
         if backing != wanted:
             yield "address", "local", f"it puts local memory at {backing:#x}, not at {wanted:#x}"
-        order = BatchOrder(self._description, number, list(self._stages.stages(number)), self._dependencies)
+        order = BatchOrder(self._stages, self._dependencies, number)
         if order.launches_what_is_listed():
             yield from (("order", f"order: {rule}", message) for rule, message in order_problems(order))
         else:

@@ -50,21 +50,15 @@ def _conflicts(order: BatchOrder) -> Iterator[_Found]:
 
 def _patch_problems(order: BatchOrder) -> Iterator[_Found]:
     """What a kernel writes into the tables is seen only after a wait, an invalidation and a host wait."""
-    description = order.description
-    names, labels = (
-        [description.kernels[each.kernel].name for each in description.labels],
-        description.label_numbers(),
-    )
     gates: list[int] = []  # those whose guards have not been read yet
     unseen: set[int] = set()
     for stage in order.stages:
         for ordinal in stage.ordinals():
-            if ordinal - 1 in unseen and names[labels[ordinal - 1]] == RESIZE_KERNEL:
+            if ordinal - 1 in unseen and order.kernel_name(ordinal - 1) == RESIZE_KERNEL:
                 yield "patch", f"{order.name(ordinal)} is sent before the GPU is sure to see its new grid"
-            if names[labels[ordinal]].startswith((GATE_KERNELS, RESIZE_KERNEL)):
+            if (name := order.kernel_name(ordinal)).startswith((GATE_KERNELS, RESIZE_KERNEL)):
                 unseen.add(ordinal)
-            if names[labels[ordinal]].startswith(GATE_KERNELS):
-                gates.append(ordinal)
+                gates += [ordinal] * name.startswith(GATE_KERNELS)
         dropped = False
         for turn in (*(turn for turn in stage.turns if turn in _GUARDS), *stage.after):
             dropped |= turn is Turn.QMDS_DROPPED
