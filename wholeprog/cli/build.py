@@ -34,7 +34,7 @@ def command(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="PLAN.wplan by default.")] = None,
     target: TargetOption = "",
     name: Annotated[str, typer.Option(help="What the file calls its plan.")] = "plan",
-    dispatch: Annotated[str, typer.Option(help="v1 or chained.")] = "v1",
+    dispatch: Annotated[str, typer.Option(help="v1, chained or graph.")] = "v1",
     profile: Annotated[bool, typer.Option("--profile", help="Put a timestamp after every launch.")] = False,
     size_limit: Annotated[int, typer.Option(help="Refuse tables of more bytes than this.")] = SIZE_LIMIT,
     json: JsonOption = False,

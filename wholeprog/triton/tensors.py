@@ -60,7 +60,7 @@ class _Span:
 
     @property
     def memory(self) -> NDArray[np.uint8]:
-        return np.frombuffer((ctypes.c_uint8 * (self.stop - self.start)).from_address(self.start), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * (self.stop - self.start)).from_address(self.start))
 
 
 def _spans(call: Call) -> list[_Span]:
