@@ -67,7 +67,7 @@ def test_graph_dispatch_holds_a_launch_to_its_const_and_to_its_arguments():
 
 
 def test_findings_can_be_collected_and_suppressed():
-    schedule = launch("cheat", A) + launch("move", wp.reads(A[0, :1]), B)
+    schedule = launch("cheat", A) + launch("move", wp.reads(C[0, :1]), B)
     checks = Checks(keep_going=True, suppress="kind=false-promise,kernel=cheat")
     assert run(schedule, check=checks)["a"][0, 0] == 1
     assert ([each.kernel for each in checks.errors], checks.suppressed) == (["move"], 1)
