@@ -32,20 +32,22 @@ def tables(image: wp.Image) -> tuple[memoryview, ...]:
     return image.program, image.qmd, image.pushbuffer, image.gpfifo
 
 
-def repeated(step: wp.Kernel, count: int, target: str) -> wp.Image:
+def repeated(step: wp.Kernel, count: int, target: str, dispatch: str = "v1") -> wp.Image:
     """Each argument changes from launch to launch."""
 
     def row(i: wp.Expression, j: wp.Expression) -> wp.Schedule:
         return step.launch(Y[j], X[i], ROWS * i + j, grid=4, block=32)
 
-    image = wp.Plan(wp.repeat(count // ROWS, lambda i: wp.repeat(ROWS, partial(row, i)))).realize(target)
+    image = wp.Plan(wp.repeat(count // ROWS, lambda i: wp.repeat(ROWS, partial(row, i)))).realize(
+        target, dispatch=dispatch
+    )
     tables(image)
     return image
 
 
-def distinct(step: wp.Kernel) -> tuple[memoryview, ...]:
-    launches = [step.launch(Y[k % ROWS], X[k * 7 % ROWS], k, grid=4, block=32) for k in range(DISTINCT)]
-    return tables(wp.Plan(wp.sequence(launches)).realize("sm_86"))
+def distinct(step: wp.Kernel, count: int = DISTINCT, dispatch: str = "v1") -> tuple[memoryview, ...]:
+    launches = [step.launch(Y[k % ROWS], X[k * 7 % ROWS], k, grid=4, block=32) for k in range(count)]
+    return tables(wp.Plan(wp.sequence(launches)).realize("sm_86", dispatch=dispatch))
 
 
 def tinygrads(peer: Tinygrad, count: int, value: object = None) -> Callable[[], object]:
@@ -85,7 +87,7 @@ def repeated_rows(step: wp.Kernel, target: str, peer: Tinygrad) -> Iterator[Row]
     )
     name = f"{target}: 1,000,000 repeated launches"
     yield Row(
-        name, time / fill, "x numpy", f"{seconds(time)} for {size:,} bytes; fill {seconds(fill)}", at_most=4
+        name, time / fill, "x numpy", f"{seconds(time)} for {size:,} bytes; fill {seconds(fill)}", at_most=3
     )
     if target == "sm_86":
         ratio = theirs / DISTINCT / (time / MILLION)
@@ -103,6 +105,46 @@ def repeated_rows(step: wp.Kernel, target: str, peer: Tinygrad) -> Iterator[Row]
         "linear is 10",
         at_most=11,
     )
+
+
+def file_bytes_of(image: wp.Image) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        image.save(path := Path(folder, "plan.wplan"))
+        return path.stat().st_size
+
+
+def repeated_graph_rows(step: wp.Kernel, target: str) -> Iterator[Row]:
+    ours, tenth = (partial(repeated, step, count, target, "graph") for count in (MILLION, MILLION // 10))
+    size = ours().description.table_bytes
+    time, fill, small = best_of(ours, lambda: np.full(size, 1, np.uint8), tenth)
+    yield Row(
+        "  under graph dispatch", time / fill, "x numpy", f"{seconds(time)}; fill {seconds(fill)}", at_most=3
+    )
+    yield Row(
+        "    time, against 100,000 launches", time / small, "x", f"100,000 take {seconds(small)}", at_most=15
+    )
+    large, small = file_bytes_of(ours()), file_bytes_of(tenth())
+    yield Row("    .wplan, against 100,000 launches", large / small, "x", f"{large:,} bytes", at_most=1.05)
+
+
+def distinct_rows(step: wp.Kernel, peer: Tinygrad) -> Iterator[Row]:
+    plain, graph, theirs, *larger = best_of(
+        partial(distinct, step),
+        partial(distinct, step, DISTINCT, "graph"),
+        tinygrads(peer, DISTINCT),
+        *(partial(distinct, step, 10 * DISTINCT, dispatch) for dispatch in ("v1", "graph")),
+    )
+    detail = f"{seconds(plain / DISTINCT)} a launch; tinygrad {seconds(theirs / DISTINCT)}"
+    yield Row("10,000 distinct launches, faster than tinygrad by", theirs / plain, "x", detail, at_least=12)
+    yield Row("  100,000 of them", larger[0] / plain, "x as long", "linear is 10", at_most=15)
+    yield Row(
+        "  under graph dispatch",
+        graph / plain,
+        "x as long",
+        f"{seconds(graph / DISTINCT)} a launch",
+        at_most=2,
+    )
+    yield Row("    100,000 of them", larger[1] / graph, "x as long", "linear is 10", at_most=15)
 
 
 def launcher_rows(step: wp.Kernel, peer: Tinygrad) -> Iterator[Row]:
@@ -170,7 +212,6 @@ def rows() -> Iterator[Row]:
     step, peer = wp.compile(STEP_SOURCE)["step"], Tinygrad("sm_86")
     for target in ("sm_86", "sm_121"):
         yield from repeated_rows(step, target, peer)
-    ours, theirs = best_of(partial(distinct, step), tinygrads(peer, DISTINCT))
-    detail = f"{seconds(ours / DISTINCT)} a launch; tinygrad {seconds(theirs / DISTINCT)}"
-    yield Row("10,000 distinct launches, faster than tinygrad by", theirs / ours, "x", detail, at_least=3)
+        yield from repeated_graph_rows(step, target)
+    yield from distinct_rows(step, peer)
     yield from launcher_rows(step, peer)

@@ -187,8 +187,9 @@ def _vector_doubts(value: Any, vector: DType) -> list[str]:
     if isinstance(value, Struct | Scalar | np.generic | np.ndarray):
         given = value.dtype
     elif isinstance(value, Expression):
-        is_entry = isinstance(value, TableEntry)
-        given = value.table.dtype if is_entry else np.dtype(f"i{min(vector.itemsize, 8)}")
+        given = (
+            value.table.dtype if isinstance(value, TableEntry) else np.dtype(f"i{min(vector.itemsize, 8)}")
+        )
     else:
         return []
     # What varies cannot be passed as bytes, so there an unsigned integer stands for the bits.

@@ -85,7 +85,7 @@ class Binder:
             FillStep: self._fill,
             Declaration: lambda step: typed.Empty(),
         }
-        self._handlers = {
+        self._handlers: dict[type, Callable[[Any], typed.LaunchSchedule]] = {
             Launch: self._launch,
             **{kind: partial(self._step, bind) for kind, bind in others.items()},
         }

@@ -123,8 +123,9 @@ class LeafEffects:
             block, kind = launches.parameters[leaf], launches.kind_of(leaf)
             kinds = {each.offset - kind.shift: each.pointer for each in kind.kernel.parameters}
             for offset, size, terms in block.runtime:
-                is_pointer = kinds.get(offset)
-                suspect = is_pointer or (is_pointer is None and any(name in wide for name, _ in terms))
+                suspect = kinds.get(offset) or (
+                    kinds.get(offset) is None and any(name in wide for name, _ in terms)
+                )
                 found[leaf] |= suspect and size == WORD_BYTES and offset not in dict(block.pointers)
         return found
 

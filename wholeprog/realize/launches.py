@@ -147,7 +147,7 @@ class Launches:
         )
 
     def loop_of(self, leaf: int) -> Loop:
-        return self.outline.loops[self.outline.loop_numbers[leaf]]
+        return self.outline.loops[int(self.outline.loop_numbers[leaf])]
 
     def repeats_round(self, leaf: int, indices: frozenset[Index], what: str) -> Repeats:
         """Those of a leaf, which must include the repeats that these indices belong to."""
@@ -254,7 +254,7 @@ class Launches:
         """
         if not (forks := self.structure.forks):
             return None
-        flags, ends = np.zeros(self.count, np.bool_), defaultdict(list)
+        flags, ends = np.zeros(self.count, np.bool_), defaultdict[Loop, list[int]](list)
         for fork in forks:
             ends[fork.loop] += [branch[-1].ordinals.stop - 1 for branch in fork.branches[:-1]]
         for loop, ordinals in ends.items():

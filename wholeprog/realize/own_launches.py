@@ -42,7 +42,7 @@ class OwnLaunches:
             UNITS[0], step.source.size, step.source.position.granule, step.destination.position.granule
         )
         last, tail = _last_and_tail(step.source.size // unit, THREADS)
-        arguments = [(step.source, Use.READS), (step.destination, Use.WRITES), last, tail]
+        arguments: list[_Argument] = [(step.source, Use.READS), (step.destination, Use.WRITES), last, tail]
         return self._template(step.name, own_kernels.copy_kernel(self._target, unit), arguments, last + 1)
 
     def fill(self, step: Fill) -> LaunchTemplate:
@@ -59,7 +59,7 @@ class OwnLaunches:
             value = [Patch(start + at, byte, 1) for at, byte in enumerate(element)]
         else:
             value = [computed_patch(start, step.added, len(element), int.from_bytes(element, "little"))]
-        arguments = [(span, Use.WRITES), rows * len(element), last, tail, *value]
+        arguments: list[_Argument] = [(span, Use.WRITES), rows * len(element), last, tail, *value]
         kernel = own_kernels.fill_kernel(self._target, unit)
         return self._template(step.name, kernel, arguments, last + 1, (row, rows))
 
@@ -67,13 +67,13 @@ class OwnLaunches:
         """Opens the one of `guards` that the flag chooses, counted from the first, and shuts the others."""
         last, tail = _last_and_tail(len(guards), THREADS)
         first = pointer_patch(self._slot(1), GUARDS, guards.start * GUARD_BYTES)
-        arguments = [(flag, Use.READS), first, last, tail, if_set, if_clear]
+        arguments: list[_Argument] = [(flag, Use.READS), first, last, tail, if_set, if_clear]
         kernel = own_kernels.gate_kernel(self._target, flag.size)
         return self._template(f"{name} {flag.buffer}", kernel, arguments, last + 1)
 
     def resize(self, step: Indirect) -> LaunchTemplate:
         sizes, least = step.grid.size // GRID_WORD_BYTES, 0 if step.signed else -(1 << 31)
-        arguments = [
+        arguments: list[_Argument] = [
             (step.grid, Use.READS),
             pointer_patch(self._slot(1), QMDS),
             sizes,

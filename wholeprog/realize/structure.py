@@ -140,7 +140,7 @@ class Structure:
                 body.extend(self._pending_run())
                 body.append(build(node))
 
-        builders = {
+        builders: dict[type, Callable[[Any], Part]] = {
             Concurrent: self._fork,
             Repeat: self._passes,
             Replay: self._passes,
