@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import struct as packing
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -69,19 +68,15 @@ def struct(dtype: Any, /, **fields: Any) -> Struct:
 _FORMATS = {"b1": "?", "i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q"}
 
 
-def quick_packers(parameter: Parameter) -> dict[type, Callable[[Any], bytes]]:
-    """For the commonest types of argument, a function that packs one or raises. `encode` says why."""
+def struct_code(parameter: Parameter, given: type) -> str:
+    """The `struct` code that packs a number of this type as `encode` would, or raises. Empty if none does."""
     dtype = parameter.dtype
     if dtype is None or parameter.pointer is not False:
-        return {}
-    packers: dict[type, Callable[[Any], bytes]] = {}
-    if dtype.kind == "f" and dtype.itemsize in (4, 8):
-        pack = packing.Struct("<" + dtype.char).pack
-        packers = {float: pack, dtype.type: pack if dtype.itemsize == 8 else np.generic.tobytes}
-    elif dtype.kind in "iu":
-        pack = packing.Struct("<" + _FORMATS[dtype.str[1:]]).pack
-        packers = {int: pack, dtype.type: pack}
-    return packers
+        return ""
+    if dtype.kind in "iu" and given in (int, dtype.type):
+        return _FORMATS[dtype.str[1:]]
+    # A float32 would pass through a double, which changes a signalling NaN.
+    return dtype.char if dtype.kind == "f" and dtype.itemsize in (4, 8) and issubclass(given, float) else ""
 
 
 def encode(value: Any, parameter: Parameter, position: int, extras: Extras, inner: int = 0) -> bytes:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import struct
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count, groupby
+from operator import attrgetter
 from typing import Any
 
 from wholeprog.dsl.arguments import Extras
 from wholeprog.dsl.buffers import Buffer, View
 from wholeprog.dsl.iterations import OpenRepeat, adjust, first_value
-from wholeprog.dsl.launches import Form, IndirectLaunch, Launch
+from wholeprog.dsl.launches import Form, IndirectLaunch, Launch, packer_of
 from wholeprog.dsl.schedule import (
     Branches,
     Condition,
@@ -38,7 +40,7 @@ from wholeprog.plan.expressions import Expression, Requirement
 from wholeprog.plan.iterations import CopiesOf
 from wholeprog.plan.parameters import ComputedWord, ParameterBlock, RuntimeWord
 from wholeprog.plan.templates import BANK_GRANULE, checked_elsewhere
-from wholeprog.plan.trees import flattened, walk
+from wholeprog.plan.trees import flattened, handled
 from wholeprog.regions.kernel import KernelImage
 from wholeprog.regions.region import REGION_ALIGNMENT, ImageRegion
 
@@ -49,21 +51,23 @@ class _BoundForm:
 
     Attributes:
         fields: those of a template that the form decides.
-        packer: joins the arguments' bytes into the span of bank 0 that begins at `start`.
+        packer: lays the arguments out from `start`, if they lie otherwise here than where they were packed.
         pointers: the bound form of each pattern of pointers seen so far.
     """
 
     fields: dict[str, Any]
     start: int
     offsets: tuple[int, ...]
-    packer: struct.Struct
+    packer: struct.Struct | None
     pointers: dict[object, tuple[tuple[int, str], ...]] = field(default_factory=dict)
 
 
 class Binder:
     """Its tables fill in order of first use, so the same schedule always gives the same plan."""
 
-    def __init__(self, target: Target, program_base: int) -> None:
+    def __init__(self, target: Target, program_base: int, *, compact: bool = False) -> None:
+        """A `compact` plan is quicker to make, and holds a node that is not public."""
+        self._compact = compact
         self.regions: list[ImageRegion] = []
         self.buffers: dict[str, BufferDeclaration] = {}
         self.scalars: dict[str, ScalarDeclaration] = {}
@@ -91,7 +95,28 @@ class Binder:
         }
 
     def bind(self, schedule: Schedule) -> typed.LaunchSchedule:
-        return typed.Append(*walk(schedule, Ordered, self._handlers))
+        parts: list[typed.LaunchSchedule] = []
+        for is_plain, group in groupby(flattened(schedule, Ordered), _is_plain):
+            nodes: list[Any] = list(group)
+            parts += [self._many(nodes)] if is_plain and self._compact else handled(nodes, self._handlers)
+        return typed.Append(*parts)
+
+    def _many(self, launches: list[Launch]) -> typed.Many:
+        """Launches that differ only in their constant bytes share a template."""
+        keys = list(map(attrgetter("form", "name", "grid", "pointers"), launches))
+        numbers = defaultdict[object, int](count().__next__)
+        picks = list(map(numbers.__getitem__, keys))
+        samples = dict(zip(picks, launches, strict=True))
+        templates = [self._launch(launch).template for launch in samples.values()]
+        if any(self._forms[launch.form].packer for launch in samples.values()):
+            data = [self._data(launch) for launch in launches]
+        else:
+            data = list(map(attrgetter("data"), launches))
+        return typed.Many(list(map(templates.__getitem__, picks)), data)
+
+    def _data(self, launch: Launch) -> bytes:
+        packer = self._forms[launch.form].packer
+        return packer.pack(*launch.form.packer.unpack(launch.data)) if packer else launch.data
 
     def _step(self, bind: Callable[[Any], typed.LaunchSchedule], step: Schedule) -> typed.LaunchSchedule:
         """A step that launches nothing still gives the plan its buffers and scalars."""
@@ -122,8 +147,8 @@ class Binder:
     def _repetition(self, step: Repetition) -> typed.LaunchSchedule:
         until, index = None if step.until is None else self._span(step.until), step.index.index
         if step.replayed:
-            count = index.count if index.limit is None else Expression(index.limit)
-            return steps.Replay(count, self.bind(step.body), index.count, until)
+            passes = index.count if index.limit is None else Expression(index.limit)
+            return steps.Replay(passes, self.bind(step.body), index.count, until)
         self._repeats.append(OpenRepeat(index))
         body = self.bind(step.body)
         return typed.Repeat(step.index, self._repeats.pop().iterations(), body, until=until)
@@ -158,10 +183,7 @@ class Binder:
                 (form.offsets[position] + inner, self._name(buffer))
                 for position, inner, buffer in launch.each_pointer()
             )
-        # Plans hold many thousands of launches, and the named tuple's own constructor is slow.
-        block = tuple.__new__(
-            ParameterBlock, (form.start, form.packer.pack(*launch.values), pointers, (), (), ())
-        )
+        block = ParameterBlock(form.start, self._data(launch), pointers)
         fields = {**form.fields, "source": launch.name, "grid": launch.grid, "parameters": block}
         if (extras := launch.extras) is None:
             return typed.One(checked_elsewhere(fields))
@@ -205,11 +227,7 @@ class Binder:
             raise PlanError(
                 f"the parameters of {kernel.name} have other sizes when it is built for {self._target}"
             )
-        start = position = kernel.parameters[0].offset if kernel.parameters else 0
-        layout = "<"
-        for parameter in kernel.parameters:
-            layout += f"{parameter.offset - position}x{parameter.size}s"
-            position = parameter.offset + parameter.size
+        start, packer = kernel.parameters[0].offset if kernel.parameters else 0, packer_of(kernel.parameters)
         bound = self._forms[form] = _BoundForm(
             fields={
                 "region": self._region(kernel, form.block[0], form.shared),
@@ -219,7 +237,7 @@ class Binder:
             },
             start=start,
             offsets=tuple(parameter.offset for parameter in kernel.parameters),
-            packer=struct.Struct(layout),
+            packer=None if packer.format == form.packer.format else packer,
         )
         return bound
 
@@ -251,6 +269,10 @@ class Binder:
         if (known := self.scalars.setdefault(scalar.name, scalar)) is not scalar and known != scalar:
             raise PlanError(f"the name {scalar.name!r} means two scalars: a {known} and a {scalar}")
         return scalar.name
+
+
+def _is_plain(step: Schedule) -> bool:
+    return type(step) is Launch and step.extras is None
 
 
 def _check_same(one: BufferDeclaration, other: BufferDeclaration) -> None:

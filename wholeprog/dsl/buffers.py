@@ -26,7 +26,7 @@ class View:
         requirements: what run-time scalars must keep to for the view to stay inside its buffer.
     """
 
-    __slots__ = ("buffer", "dtype", "requirements", "shape", "start")
+    __slots__ = ("_row", "buffer", "dtype", "requirements", "shape", "start")
 
     def __init__(
         self,
@@ -41,6 +41,7 @@ class View:
         self.shape = shape
         self.start = start
         self.requirements = requirements
+        self._row: tuple[tuple[int, ...], int] | None = None  # the shape and bytes of one
 
     @property
     def ndim(self) -> int:
@@ -82,8 +83,10 @@ class View:
     def __getitem__(self, key: Any) -> View:
         shape, start = self.shape, self.start
         if type(key) is int and type(start) is int and shape and 0 <= key < shape[0]:
-            row = shape[1:]  # the commonest case, kept cheap: a plan may hold many thousands
-            return View(self.buffer, self.dtype, row, start + key * prod(row) * self.dtype.itemsize, ())
+            # The commonest case, kept cheap: a plan may hold many thousands.
+            if (row := self._row) is None:
+                row = self._row = shape[1:], prod(shape[1:]) * self.dtype.itemsize
+            return View(self.buffer, self.dtype, row[0], start + key * row[1], self.requirements)
 
         keys = key if isinstance(key, tuple) else (key,)
         if keys and keys[-1] is Ellipsis:

@@ -121,7 +121,7 @@ def _fitted(value: Sum, index: Index) -> tuple[int, int, int] | None:
 
 
 def _divisor(atom: Operation) -> int | None:
-    constant = atom.symbol != "*" and not atom.right.terms and atom.right.constant > 0
+    constant = atom.symbol in ("//", "%") and not atom.right.terms and atom.right.constant > 0
     return atom.right.constant if constant else None
 
 

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import struct
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from copy import copy
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from wholeprog.dsl.arguments import (
-    POINTER_BYTES,
     Extras,
-    check_pointer,
     describe,
     encode,
-    quick_packers,
+    struct_code,
 )
 from wholeprog.dsl.buffers import Buffer, Promise, View
 from wholeprog.dsl.schedule import Mention, Schedule
@@ -32,6 +30,7 @@ from wholeprog.regions.kernel import KernelImage, Parameter
 from wholeprog.validation import checked_identity, checked_integer
 
 _MAX_GRID_X = MAX_GRID[0]
+_NOTHING: tuple[View, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -63,16 +62,71 @@ def indirect(view: View, most: int | Sequence[int] | None = None) -> IndirectGri
     return IndirectGrid(view, limits)
 
 
-class Launchable(Protocol):
-    """What a launch needs of a `wp.Kernel`. `_forms` is where launches keep what they have checked."""
+class Launchable(ABC):
+    """The part of a `wp.Kernel` that makes launches."""
 
     name: str
-    _forms: dict[object, Form]
+
+    def __init__(self) -> None:
+        self._forms: dict[object, Form] = {}  # what `launch` has checked, by block and shared size
 
     @property
+    @abstractmethod
     def parameters(self) -> tuple[Parameter, ...]: ...
 
+    @abstractmethod
     def image(self, target: str | Target) -> KernelImage: ...
+
+    def launch(
+        self,
+        *args: Any,
+        grid: Grid,
+        block: int | Sequence[int],
+        shared: int = 0,
+        name: str | None = None,
+        cluster: int | Sequence[int] | None = None,
+        cooperative: bool | None = None,
+        touches: Iterable[View | Promise] = _NOTHING,
+    ) -> Schedule:
+        """A schedule of one launch. `grid` counts blocks, with or without clusters.
+
+        Args:
+            grid: one to three integers or expressions, or `wp.indirect(...)`. A size of zero runs nothing.
+            shared: bytes of dynamic shared memory.
+            cluster: the shape of its clusters, where the kernel does not fix it.
+            cooperative: whether all its blocks must be resident at once. By default they must if the
+                kernel uses `grid.sync()`.
+            touches: the views that it reaches through pointers stored in memory, or promises about them.
+        """
+        # Plans hold many thousands of launches, so one like an earlier one skips what that has checked.
+        plain = type(block) is type(shared) is int and cluster is cooperative is None
+        form = (plain and self._forms.get((block, shared))) or _form(
+            self, block, shared, cluster, cooperative
+        )
+        usual = form.usual.get(tuple(map(type, args)))
+        if usual and type(grid) is int and 0 < grid <= _MAX_GRID_X and touches is _NOTHING:
+            values = list(args)
+            pointers: tuple[Any, ...] = ()
+            for position, dtype in usual.views:
+                view = values[position]
+                if view.dtype is not dtype or view.requirements:
+                    break
+                values[position] = view.start
+                pointers += position, 0, view.buffer
+            else:
+                source = self.name if name is None else checked_identity(name, f"a launch of {self.name}")
+                try:
+                    return Launch(form, source, (grid, 1, 1), usual.pack(*values), pointers, None)
+                except (struct.error, OverflowError):
+                    pass
+        return _checked_launch(form, args, grid, name, touches)
+
+
+class _Usual(NamedTuple):
+    """How to pack arguments of some types: plain numbers, and views with the dtypes that have passed."""
+
+    pack: Callable[..., bytes]
+    views: tuple[tuple[int, DType], ...]
 
 
 class Form:
@@ -84,32 +138,53 @@ class Form:
         self.block = checked_extents(block, MAX_BLOCK, f"the block of {kernel.name}")
         self.shared = checked_integer(shared, f"the dynamic shared size of {kernel.name}", 0)
         self.parameters = kernel.parameters
-        self.packers = [quick_packers(parameter) for parameter in self.parameters]
-        self.pointees: list[DType | None] = [None] * len(self.parameters)  # the last dtype that each accepted
+        self.packer = packer_of(self.parameters)
+        self.usual: dict[tuple[type, ...], _Usual] = {}  # by the arguments' types
+
+    def learn(self, args: Sequence[Any]) -> None:
+        """From arguments that have passed every check."""
+        codes = [
+            "Q" if isinstance(value, View) else struct_code(parameter, type(value))
+            for value, parameter in zip(args, self.parameters, strict=True)
+        ]
+        if all(codes):
+            views = tuple(
+                (position, value.dtype) for position, value in enumerate(args) if isinstance(value, View)
+            )
+            self.usual[tuple(map(type, args))] = _Usual(packer_of(self.parameters, codes).pack, views)
 
     def argument_name(self, position: int) -> str:
         name = self.parameters[position].name
         return f"argument {position}{f' ({name})' if name else ''} of {self.kernel.name}"
 
 
+def packer_of(parameters: Sequence[Parameter], codes: Sequence[str] = ()) -> struct.Struct:
+    """Lays arguments out as in bank 0, from the first one on. With no `codes`, each is given as bytes."""
+    layout, position = "<", parameters[0].offset if parameters else 0
+    for parameter, code in zip(parameters, codes or [f"{each.size}s" for each in parameters], strict=True):
+        layout += f"{parameter.offset - position}x{code}"
+        position = parameter.offset + parameter.size
+    return struct.Struct(layout)
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class Launch(Schedule):
     """One launch of a kernel, with its arguments checked and packed.
 
     Attributes:
-        values: each argument's constant bytes; a pointer's are its offset in its buffer.
+        data: the arguments' constant bytes, as its form packs them. A pointer's are its offset in its buffer.
         pointers: the argument, the offset in it, and the buffer of each pointer, all in one flat tuple. The
             fewer objects a launch holds, the less the garbage collector has to scan.
         extras: what only some launches have.
     """
 
-    __slots__ = ("extras", "form", "grid", "name", "pointers", "values")
     launch_count = 1
     nesting = 0
 
     form: Form
     name: str
     grid: tuple[int, int, int]
-    values: tuple[bytes, ...]
+    data: bytes
     pointers: tuple[Any, ...]
     extras: Extras | None
 
@@ -125,9 +200,7 @@ class Launch(Schedule):
             yield from extras.requirements
 
     def renamed(self, name: str) -> Launch:
-        launch = copy(self)
-        launch.name = name
-        return launch
+        return replace(self, name=name)
 
 
 class IndirectLaunch(Schedule):
@@ -151,30 +224,13 @@ class IndirectLaunch(Schedule):
         return IndirectLaunch(self.grid, self.launch.renamed(name))
 
 
-def launch(
-    kernel: Launchable,
-    args: Sequence[Any],
-    grid: Any,
-    block: Any,
-    shared: Any,
-    name: str | None,
-    cluster: Any = None,
-    cooperative: bool | None = None,
-    touches: Iterable[View | Promise] = (),
-) -> Schedule:
-    """Plans hold thousands of these, so usual arguments take a short path. The rest go to `encode`."""
-    made = Launch()
-    made.form = form = _form(kernel, block, shared, cluster, cooperative)
-    made.name = kernel.name if name is None else checked_identity(name, f"a launch of {kernel.name}")
-    pointers: list[Any] = []
-    extras = None
-    if type(grid) is int and 0 < grid <= _MAX_GRID_X:
-        made.grid = (grid, 1, 1)
-    elif isinstance(grid, IndirectGrid):
-        made.grid = grid.most
+def _checked_launch(form: Form, args: Sequence[Any], grid: Any, name: str | None, touches: Any) -> Schedule:
+    kernel, extras = form.kernel, Extras()
+    name = kernel.name if name is None else checked_identity(name, f"a launch of {kernel.name}")
+    if isinstance(grid, IndirectGrid):
+        sizes = grid.most
     else:
-        made.grid, varying = checked_grid(grid, f"the grid of {kernel.name}")
-        extras = Extras(pointers, grid=varying) if varying else None
+        sizes, extras.grid = checked_grid(grid, f"the grid of {kernel.name}")
     if len(args) != len(form.parameters):
         wanted = ", ".join(
             f"{each.name}: {describe(each)}" if each.name else describe(each) for each in form.parameters
@@ -183,33 +239,25 @@ def launch(
             f"{kernel.name} takes {len(form.parameters)} arguments ({wanted}), and was given {len(args)}"
         )
 
-    values: list[bytes] = []
-    for position, value in enumerate(args):
+    values, doubted = [], False
+    for position, (value, parameter) in enumerate(zip(args, form.parameters, strict=True)):
         try:
-            if pack := form.packers[position].get(type(value)):
-                try:
-                    values.append(pack(value))
-                    continue
-                except (struct.error, OverflowError):
-                    pass
-            elif isinstance(value, View) and type(value.start) is int and not value.requirements:
-                if value.dtype is not form.pointees[position]:
-                    doubts = check_pointer(value, form.parameters[position])
-                    form.pointees[position] = None if doubts else value.dtype
-                    _warn(doubts, form, position)
-                values.append(value.start.to_bytes(POINTER_BYTES, "little"))
-                pointers += position, 0, value.buffer
-                continue
-            extras = extras or Extras(pointers)
-            values.append(encode(value, form.parameters[position], position, extras))
-            _warn(extras.doubts, form, position)
+            values.append(encode(value, parameter, position, extras))
         except PlanError as error:
             raise PlanError(f"{form.argument_name(position)}: {error}") from None
-    if type(touches) is not tuple or touches:
-        extras = extras or Extras(pointers)
-        extras.promises += ((promise, None) for promise in _touched(touches, kernel.name))
-    made.values, made.pointers, made.extras = tuple(values), tuple(pointers), extras
-    return IndirectLaunch(grid.view, made) if type(grid) is IndirectGrid else made
+        while extras.doubts:
+            doubted = True
+            warnings.warn(
+                f"{form.argument_name(position)}: {extras.doubts.pop(0)}", PlanWarning, stacklevel=3
+            )
+    extras.promises += ((promise, None) for promise in _touched(touches, kernel.name))
+    plain = not (extras.varying or extras.requirements or extras.promises or extras.grid)
+    if plain and not doubted:
+        form.learn(args)
+    made = Launch(
+        form, name, sizes, form.packer.pack(*values), tuple(extras.pointers), None if plain else extras
+    )
+    return IndirectLaunch(grid.view, made) if isinstance(grid, IndirectGrid) else made
 
 
 def _touched(touches: Any, kernel: str) -> Iterator[Promise]:
@@ -218,12 +266,6 @@ def _touched(touches: Any, kernel: str) -> Iterator[Promise]:
         if not isinstance(each, View | Promise):
             raise PlanError(f"touches= of {kernel} takes views, or wp.reads and the like, not {each!r}")
         yield each if isinstance(each, Promise) else Promise(each, Use.UPDATES)
-
-
-def _warn(doubts: list[str], form: Form, position: int) -> None:
-    """Turn doubts into warnings at the user's call of `kernel.launch`."""
-    while doubts:
-        warnings.warn(f"{form.argument_name(position)}: {doubts.pop(0)}", PlanWarning, stacklevel=4)
 
 
 def _form(kernel: Launchable, block: Any, shared: Any, cluster: Any, cooperative: Any) -> Form:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
 
 from wholeprog.compiler.builders import (
     MAIN_TARGETS,
@@ -26,9 +25,7 @@ from wholeprog.compiler.names import KernelNames, with_parameters
 from wholeprog.compiler.options import Options, parse_options, strings
 from wholeprog.compiler.programs import program_images
 from wholeprog.compiler.sources import clean, decode, printable, read_file
-from wholeprog.dsl.buffers import Promise, View
-from wholeprog.dsl.launches import Form, Grid, launch
-from wholeprog.dsl.schedule import Schedule
+from wholeprog.dsl.launches import Launchable
 from wholeprog.encoding.targets import MAX_STACK_BYTES, SM86, Target, find_target, round_up
 from wholeprog.errors import CompileError, FileError, PlanError, SassError
 from wholeprog.files import user_path
@@ -51,7 +48,7 @@ _STACK_ALIGNMENT = 16
 _LISTED_NAMES = 20
 
 
-class Kernel:
+class Kernel(Launchable):
     """A kernel of a module, whatever the target.
 
     Attributes:
@@ -65,7 +62,7 @@ class Kernel:
         self.symbol = first.symbol or first.name
         self._key = key
         self._first_target = first_target
-        self._forms: dict[object, Form] = {}  # what `launch` has checked, by block and shared size
+        super().__init__()
 
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
@@ -92,29 +89,6 @@ class Kernel:
         )
         spellings = {demangle(each.symbol).replace("long long", "long") for each in (*before, *now)}
         return now[0] if len(before) == len(now) == len(spellings) == 1 else None
-
-    def launch(
-        self,
-        *args: Any,
-        grid: Grid,
-        block: int | Sequence[int],
-        shared: int = 0,
-        name: str | None = None,
-        cluster: int | Sequence[int] | None = None,
-        cooperative: bool | None = None,
-        touches: Iterable[View | Promise] = (),
-    ) -> Schedule:
-        """A schedule of one launch. `grid` counts blocks, with or without clusters.
-
-        Args:
-            grid: one to three integers or expressions, or `wp.indirect(...)`. A size of zero runs nothing.
-            shared: bytes of dynamic shared memory.
-            cluster: the shape of its clusters, where the kernel does not fix it.
-            cooperative: whether all its blocks must be resident at once. By default they must if the
-                kernel uses `grid.sync()`.
-            touches: the views that it reaches through pointers stored in memory, or promises about them.
-        """
-        return launch(self, args, grid, block, shared, name, cluster, cooperative, touches)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name} of {self.module.name}>"

@@ -49,12 +49,17 @@ class Plan:
         self, target: str | Target, layout: Layout | None = None, *, size_limit: int = SIZE_LIMIT
     ) -> TypedPlan:
         """The typed plan for one target. Source is compiled for it if need be."""
+        return self._bound(target, layout, size_limit, compact=False)
+
+    def _bound(
+        self, target: str | Target, layout: Layout | None, size_limit: int, *, compact: bool
+    ) -> TypedPlan:
         target = find_target(target)
         if not isinstance(layout, Layout | None):
             raise PlanError(f"a layout is a wp.Layout, not {layout!r}")
         batch_count = self.submissions.batch_count if self.submissions else 0
         check_least_size(self.launches.launch_count, batch_count, size_limit)
-        binder = Binder(target, place([], layout).base)
+        binder = Binder(target, place([], layout).base, compact=compact)
         launches = binder.bind(self.launches)
         ranges = [requirement.simplest() for requirement in binder.requirements]
         typed = TypedPlan(
@@ -88,4 +93,4 @@ class Plan:
                 effects need it, and "chained" links every QMD to the next.
             size_limit: tables that would pass this many bytes are refused before any is allocated.
         """
-        return realize(self.bind(target, layout, size_limit=size_limit), dispatch, size_limit=size_limit)
+        return realize(self._bound(target, layout, size_limit, compact=True), dispatch, size_limit=size_limit)

@@ -53,6 +53,17 @@ class One(LaunchSchedule):
         object.__setattr__(self, "template", template)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Many(LaunchSchedule):
+    """Launches in order, each a template with other parameter bytes. It spares the DSL an object a launch."""
+
+    templates: list[LaunchTemplate]
+    data: list[bytes]
+
+    def __post_init__(self) -> None:
+        self._count(len(self.templates))
+
+
 @dataclass(frozen=True, eq=False, repr=False, init=False)
 class Append(LaunchSchedule):
     """Left, then right, then any more. Each launch sees the last one's writes."""

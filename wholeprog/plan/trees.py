@@ -34,8 +34,12 @@ def flattened(root: Node, joint: Any) -> list[Node]:
 
 
 def walk(root: Any, joint: type, handlers: Mapping[type, Callable[[Any], Result]]) -> list[Result]:
-    """What each step's handler gives, left to right. A kind of step that has no handler is refused."""
-    nodes = flattened(root, joint)
+    """What each step's handler gives, left to right."""
+    return handled(flattened(root, joint), handlers)
+
+
+def handled(nodes: list[Any], handlers: Mapping[type, Callable[[Any], Result]]) -> list[Result]:
+    """A kind of step that has no handler is refused."""
     if strangers := set(map(type, nodes)) - handlers.keys():
         raise PlanError(f"the schedule holds a {strangers.pop().__name__}, which is no kind of step")
     return [handlers[type(node)](node) for node in nodes]

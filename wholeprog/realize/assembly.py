@@ -110,7 +110,7 @@ def _description(
 def _labels(geometry: Geometry) -> tuple[tuple[Label, ...], Recipe]:
     launches = geometry.launches
     kernel_numbers = {kernel: number for number, kernel in enumerate(geometry.code.offsets)}
-    sources, source_numbers = numbered([template.source for template in launches.templates])
+    sources, source_numbers = launches.numbered_by("source")
     regions, region_numbers = numbered([kind.region for kind in launches.kinds])
     kernels = {kind.region: kernel_numbers[kind.kernel] for kind in launches.kinds}
     pairs, numbers = numbered(

@@ -95,7 +95,7 @@ class ParameterBlocks:
         for offset, shift, anchor in self._service_words(kind):
             blocks.view("<u4")[:, offset // 4] = (self._placed.anchors[anchor] >> shift) & 0xFFFF_FFFF
 
-        start, rows = self._launches.parameters[first].start + kind.shift, kind.rows
+        start, rows = self._launches.templates[first].parameters.start + kind.shift, kind.rows
         if rows.size and start < len(header):
             for leaf in kind.leaves:
                 _check_header_patches(self._launches.templates[leaf], kind)
@@ -166,7 +166,7 @@ class ParameterBlocks:
     def scalar_sites(self) -> Iterator[ScalarSites]:
         users: dict[RuntimeWord, list[int]] = defaultdict(list)
         for leaf in self._launches.varying:
-            for word in self._launches.parameters[leaf].runtime:
+            for word in self._launches.templates[leaf].parameters.runtime:
                 users[word].append(leaf)
         dtypes = {scalar.name: scalar.dtype for scalar in self._geometry.plan.scalars}
         for word, found in users.items():

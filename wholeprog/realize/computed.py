@@ -62,7 +62,7 @@ class Computed:
         self.requirements = tuple(each for each in ranges if isinstance(each, Requirement))
 
     def _add_parameters(self, leaf: int) -> None:
-        for offset, size, value, requirements in self._launches.parameters[leaf].computed:
+        for offset, size, value, requirements in self._launches.templates[leaf].parameters.computed:
             self._launches.repeats_round(leaf, value.indices, "an argument")
             self._places[self._launches.blocks, size, value].append(
                 (leaf, offset + self._launches.kind_of(leaf).shift)

@@ -19,6 +19,7 @@ from wholeprog.plan.parameters import WORD_BYTES
 from wholeprog.realize.code import Code, section_size
 from wholeprog.realize.launches import Kind, Launches
 from wholeprog.realize.own_launches import GUARDS, QMDS
+from wholeprog.regions.reach import sections_reached
 
 
 class LeafEffects:
@@ -36,7 +37,7 @@ class LeafEffects:
         self._raw[launches.exclusive] = True
         # Promises are rarely alike, so each leaf that makes any has effects of its own.
         patterns, groups = launches.pointer_patterns[0], launches.pointer_patterns[1].copy()
-        promising = [leaf for leaf, template in enumerate(launches.templates) if template.effects]
+        promising = launches.leaves_where(lambda template: template.effects)
         groups[promising] = len(patterns) + np.arange(len(promising))
         groups = (groups * len(launches.kinds) + launches.kind_numbers) * 2 + self._raw
         _, leaves, self.numbers = np.unique(groups, return_index=True, return_inverse=True)
@@ -91,7 +92,7 @@ class LeafEffects:
             )
 
     def _of_module(self, kind: Kind) -> Iterator[Access]:
-        for section in (*kind.kernel.sections, *(service.section for service in kind.services)):
+        for section in (*sections_reached(kind.kernel), *(service.section for service in kind.services)):
             storage = self._code.anchors[section] - Anchor.FIRST_STORAGE
             yield Access(
                 storage, 0, section_size(section), Use.UPDATES if section.bank is None else Use.READS
@@ -120,7 +121,7 @@ class LeafEffects:
                 )
         wide = {scalar.name for scalar in launches.plan.scalars if scalar.dtype == np.uint64}
         for leaf in launches.varying:
-            block, kind = launches.parameters[leaf], launches.kind_of(leaf)
+            block, kind = launches.templates[leaf].parameters, launches.kind_of(leaf)
             kinds = {each.offset - kind.shift: each.pointer for each in kind.kernel.parameters}
             for offset, size, terms in block.runtime:
                 suspect = kinds.get(offset) or (
@@ -132,7 +133,7 @@ class LeafEffects:
     def _possible_addresses(self, kind: Kind) -> Iterator[tuple[int, NDArray[np.uint64], bool]]:
         """Each word of a kind's parameters that is no narrow number, and whether its type is a pointer."""
         first = int(kind.leaves[0])
-        start, types = self._launches.parameters[first].start + kind.shift, kind.kernel.parameters
+        start, types = self._launches.templates[first].parameters.start + kind.shift, kind.kernel.parameters
         numbers = {
             each.offset // WORD_BYTES
             for each in types

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from math import prod
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +21,7 @@ from wholeprog.image.symbols import Residency
 from wholeprog.plan.algebra import Index, Sum, combined
 from wholeprog.plan.launches import Repeat
 from wholeprog.plan.plan import TypedPlan
+from wholeprog.plan.templates import LaunchTemplate
 from wholeprog.realize.outline import Loop, Stream, grouped, numbered
 from wholeprog.realize.structure import Resized, Structure, parts_within
 from wholeprog.regions.kernel import KernelImage
@@ -82,12 +85,13 @@ class Launches:
         self.structure = Structure(plan)
         self.outline = self.structure.outline
         self.templates = self.outline.leaves
-        self.parameters = [template.parameters for template in self.templates]
-        self.varying = [
-            leaf
-            for leaf, (template, words) in enumerate(zip(self.templates, self.parameters, strict=True))
-            if words.runtime or words.computed or template.varying_grid
-        ]
+        self._distinct, self._numbers = numbered(self.templates)
+        self.varying = self.leaves_where(
+            lambda each: each.parameters.runtime or each.parameters.computed or each.varying_grid
+        )
+        self._data = list(map(attrgetter("parameters.data"), self.templates))
+        for leaf, data in self.structure.data.items():
+            self._data[leaf : leaf + len(data)] = data
 
         keys = [
             (
@@ -99,9 +103,9 @@ class Launches:
                 each.cluster,
                 each.cooperative,
             )
-            for each in self.templates
+            for each in self._distinct
         ]
-        self.kind_numbers = numbered(keys)[1]
+        self.kind_numbers = numbered(keys)[1][self._numbers]
         self.kinds = [self._kind(leaves) for _, leaves in grouped(self.kind_numbers)]
         slots = np.array([round_up(kind.extent, BLOCK_ALIGNMENT) for kind in self.kinds], np.int64)
         self.blocks = Stream(self.outline, slots[self.kind_numbers])
@@ -131,9 +135,19 @@ class Launches:
         if template.cooperative is not None:
             others = tuple(each for each in services if each is not GRID_WORKSPACE)
             services = (GRID_WORKSPACE, *others) if template.cooperative else others
-        data = b"".join([self.parameters[leaf].data for leaf in leaves.tolist()])
+        data = b"".join(map(self._data.__getitem__, leaves.tolist()))
         rows = np.frombuffer(data, np.uint8).reshape(len(leaves), -1)
         return Kind(leaves, region, kernel, block, shift, extent, cluster, services, rows)
+
+    def leaves_where(self, test: Callable[[LaunchTemplate], object]) -> list[int]:
+        passed = np.array([bool(test(template)) for template in self._distinct], np.bool_)
+        leaves: list[int] = np.flatnonzero(passed[self._numbers]).tolist()
+        return leaves
+
+    def numbered_by(self, attribute: str) -> tuple[list[Any], Offsets]:
+        """The distinct values of an attribute of the templates, and each leaf's index among them."""
+        values, numbers = numbered(list(map(attrgetter(attribute), self._distinct)))
+        return values, numbers[self._numbers]
 
     def kind_of(self, leaf: int) -> Kind:
         return self.kinds[int(self.kind_numbers[leaf])]
@@ -161,7 +175,7 @@ class Launches:
     @cached_property
     def pointer_patterns(self) -> tuple[list[tuple[tuple[int, str], ...]], Offsets]:
         """The distinct sets of pointers, and each leaf's index among them."""
-        return numbered([words.pointers for words in self.parameters])
+        return self.numbered_by("parameters.pointers")
 
     @cached_property
     def pointers(self) -> Pointers:
@@ -202,7 +216,7 @@ class Launches:
     @cached_property
     def grids(self) -> NDArray[np.uint32]:
         """Where a size varies, the tables hold one block or one cluster until the launcher sets it."""
-        distinct, numbers = numbered([template.grid for template in self.templates])
+        distinct, numbers = self.numbered_by("grid")
         grids = np.array(distinct, np.uint32).reshape(-1, 3)[numbers]
         for leaf in self.varying:
             for axis, _ in self.templates[leaf].varying_grid:

@@ -14,7 +14,7 @@ from wholeprog.errors import PlanError
 from wholeprog.plan.algebra import Index, Sum, combined
 from wholeprog.plan.effects import Span
 from wholeprog.plan.expressions import Requirement, count_reason, required_range
-from wholeprog.plan.launches import Append, Concurrent, Empty, LaunchSchedule, One, Repeat
+from wholeprog.plan.launches import Append, Concurrent, Empty, LaunchSchedule, Many, One, Repeat
 from wholeprog.plan.plan import TypedPlan
 from wholeprog.plan.steps import Copy, Fill, Indirect, Replay, When
 from wholeprog.plan.templates import LaunchTemplate
@@ -110,6 +110,7 @@ class Structure:
 
     Attributes:
         outline: its leaves are launch templates, and a loop's source is its `Repeat` or `Replay`.
+        data: from some leaves on, the parameter bytes that stand in for their templates'.
         guards: how many there are. A guard is a segment that turns launches on or off; a gate writes it.
         requirements: what scalars must keep to for the steps to be safe.
     """
@@ -118,6 +119,7 @@ class Structure:
         self.outline: Outline[LaunchTemplate] = Outline()
         self.own = OwnLaunches(plan.target)
         self.guards = 0
+        self.data: dict[int, list[bytes]] = {}
         self.forks: list[Fork] = []
         self.requirements: list[Requirement] = []
         self._sizes = {buffer.name: buffer.nbytes for buffer in plan.buffers}
@@ -149,6 +151,7 @@ class Structure:
         }
         handlers: dict[type, Callable[[Any], None]] = {
             One: lambda node: templates.append(node.template),
+            Many: self._many,
             Empty: lambda node: None,
             Copy: self._copy,
             Fill: self._fill,
@@ -175,6 +178,10 @@ class Structure:
         reason = f"the start of {what} in buffer {span.buffer!r}"
         self.requirements += required_range(span.position, 0, self._sizes[span.buffer] - span.size, reason)
         return span
+
+    def _many(self, node: Many) -> None:
+        self.data[len(self._templates)] = node.data
+        self._templates += node.templates
 
     def _copy(self, step: Copy) -> None:
         if not step.launch_count:
