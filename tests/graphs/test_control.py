@@ -176,7 +176,7 @@ def test_refusals_where_the_plan_is_written(write, message):
         (lambda: tick(100 // N), 0, 0, "'n' is 0.*divides by zero"),
         (lambda: tick(N % (M - 1)), 5, 1, "'m' is 1 and scalar 'n' is 5.*divides by zero"),
         (lambda: wp.repeat(4, lambda i: tick(8 // (N - i))), 3, 0, "divides by zero"),
-        (lambda: tick(N * M), 1 << 16, 1 << 15, "argument stop.*2147483648, which overflows"),
+        (lambda: tick(N * M), 1 << 16, 1 << 15, "argument 'stop'.*2147483648, which overflows"),
         (lambda: tick(N * N * N * N // 3), 1 << 30, 0, "overflows"),
         (lambda: census((1, N * N)), 256, 0, "y of the grid.*65536"),
         (lambda: census(N - 3), 2, 0, "x of the grid"),

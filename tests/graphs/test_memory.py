@@ -74,7 +74,7 @@ X = wp.Buffer("x", np.float32, (4, 6))
         (lambda: wp.copy(np.zeros(3), X), "takes a View"),
         (lambda: graph(wp.copy(X[0:2], X[1:3])), "overlaps itself is 24"),
         (lambda: wp.fill(X.view(np.uint8), 256), "256"),
-        (lambda: wp.fill(X.view(np.int32), 0.5), "float"),
+        (lambda: wp.fill(X.view(np.int32), 0.5), "is int32, and was given 0.5"),
         (lambda: wp.fill(X, [1, 2]), "one element"),
         (lambda: wp.fill(X, wp.Scalar("wide", np.float64)), "8 bytes"),
         (

@@ -10,6 +10,7 @@ import pytest
 import wholeprog as wp
 from tests.graphs.kit import graph, mix, rows, stages
 from tests.graphs.programs import RandomProgram
+from wholeprog.image.verify import verify_image
 from wholeprog.realize import chains, ordering, protocol, segments, temporaries
 
 TARGETS = ("sm_86", "sm_121")
@@ -29,7 +30,7 @@ def check_program(seed, target, dispatch, tmp_path, monkeypatch):
         layout = wp.Layout(program_capacity=chance.randint(code, len(image.program)))
         image = plan.realize(target, layout, dispatch)
     image.save(tmp_path / "plan.wplan")
-    # assert verify_image(image) == []
+    assert verify_image(image) == []
 
     expected = source.memory(np.random.default_rng(seed))
     with wp.open_device("software", check=True) as device:

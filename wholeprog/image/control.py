@@ -89,3 +89,9 @@ def segments_of(feed: Feed, shift: int = 0) -> Iterator[Segment]:
         else:
             for entry_shift in step.entry_shifts():
                 yield from segments_of(step.body, shift + entry_shift)
+
+
+def most_entries(feed: Feed) -> int:
+    return sum(
+        1 if isinstance(step, Segment) else step.pass_index.count * most_entries(step.body) for step in feed
+    )

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from wholeprog.encoding.targets import Target, local_bytes_per_tpc, round_up
 from wholeprog.errors import PlanError
-from wholeprog.image.control import BatchFeed, ComputedSites, Feed, Segment
+from wholeprog.image.control import BatchFeed, ComputedSites, Feed, Segment, most_entries
 from wholeprog.image.effects import Effects, ForkSymbol, TemporarySymbol
 from wholeprog.image.recipe import Recipe, expand
 from wholeprog.image.sites import Offsets
@@ -162,6 +162,11 @@ class Description:
         """The batch with a number, and what its repeats add to its references there."""
         numbers, shifts = self._batches_by_entry
         return self.batches[numbers[entry]], int(shifts[entry])
+
+    @cached_property
+    def most_entries(self) -> int:
+        """That one batch can put in the ring."""
+        return max((most_entries(feed.steps) for feed in self.feeds), default=1)
 
     def feed_of(self, number: int) -> tuple[Feed, int]:
         """The entries of a batch, and what its repeats add to their GPFIFO indices."""

@@ -34,7 +34,8 @@ class Computed:
         # The leaf and offset of each word, by its stream, size and value.
         self._places: dict[tuple[Stream, int, Sum], list[tuple[int, int]]] = defaultdict(list)
         # Counts come first, since they decide the passes on which the other ranges must hold.
-        self._ranges = [*self._launches.structure.requirements, *geometry.plan.requirements]
+        structure = self._launches.structure
+        self._ranges = [*structure.counts, *geometry.plan.requirements, *structure.requirements]
         for leaf in self._launches.varying:
             self._add_parameters(leaf)
             self._add_grid(leaf)

@@ -112,7 +112,7 @@ class Structure:
         outline: its leaves are launch templates, and a loop's source is its `Repeat` or `Replay`.
         data: from some leaves on, the parameter bytes that stand in for their templates'.
         guards: how many there are. A guard is a segment that turns launches on or off; a gate writes it.
-        requirements: what scalars must keep to for the steps to be safe.
+        requirements: what scalars must keep to for the steps to be safe; `counts` are those of repeats.
     """
 
     def __init__(self, plan: TypedPlan) -> None:
@@ -121,6 +121,7 @@ class Structure:
         self.guards = 0
         self.data: dict[int, list[bytes]] = {}
         self.forks: list[Fork] = []
+        self.counts: list[Requirement] = []
         self.requirements: list[Requirement] = []
         self._sizes = {buffer.name: buffer.nbytes for buffer in plan.buffers}
         self._templates = self.outline.leaves
@@ -226,7 +227,7 @@ class Structure:
                 raise PlanError(
                     f"the count of a repeat, {index.limit}, uses a repeat's index outside that repeat"
                 )
-            self.requirements += required_range(index.limit, 0, index.count, count_reason(index.count))
+            self.counts += required_range(index.limit, 0, index.count, count_reason(index.count))
         copies = node.count if isinstance(node, Repeat) else 1
         with self.outline.repeat(copies, node) as loop:
             self._loop = loop

@@ -37,16 +37,16 @@ def control_bytes(ring_entries: int) -> int:
 
 
 class OpenEnded:
-    """Entries whose number is not known beforehand. They count as `len` of them, more than ever run.
+    """Entries whose number is not known beforehand. They count as `len` of them: more than will run.
 
     `find` gives them one by one. It is handed a function that says whether so many of them have ended.
     """
 
-    def __init__(self, find: Callable[[Callable[[int], bool]], Iterator[int]]) -> None:
-        self.find = find
+    def __init__(self, find: Callable[[Callable[[int], bool]], Iterator[int]], most: int) -> None:
+        self.find, self._most = find, most
 
     def __len__(self) -> int:
-        return 1 << 32
+        return min(self._most + 1, 1 << 44)  # years of entries, and the counter has room for a million such
 
 
 class Work(Protocol):

@@ -36,7 +36,7 @@ class Feeder:
         namer: Namer,
     ) -> None:
         """`numbers` are the batches'. `scalars` are copied, since they may be set again at once."""
-        self.entries = OpenEnded(self._entries)
+        self.entries = OpenEnded(self._entries, len(numbers) * description.most_entries)
         self._description, self._numbers, self._scalars, self._namer = (
             description,
             numbers,
