@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from wholeprog.device import Usage
+from wholeprog.encoding.sass.unsupported import check_supported
 from wholeprog.encoding.targets import CODE_OVERREAD_BYTES
 from wholeprog.errors import PlanError
 from wholeprog.image.description import Description, local_backing_bytes
@@ -61,6 +62,10 @@ def load(description: Description, heap: DeviceHeap, stage: Stage, bind: Mapping
         )
         expand(recipe, tables[name])
     relocate(description, tables, anchors)
+    for kernel in description.kernels if facts.kind == "software" else ():
+        check_supported(
+            kernel.name, tables[TableName.PROGRAM][kernel.offset :][: kernel.size].data, facts.target
+        )
     blank_suspect_methods(description, tables, anchors[Anchor.PUSHBUFFER], facts.switches)
     for name, anchor in TABLE_ANCHORS.items():
         if views[name] is None and (memory := allocations[anchor].memory):
@@ -68,10 +73,8 @@ def load(description: Description, heap: DeviceHeap, stage: Stage, bind: Mapping
 
     for anchor, storage in enumerate(description.storages, Anchor.FIRST_STORAGE):
         if anchor not in shared:
-            allocations[anchor].unset, allocations[anchor].exposed = (
-                storage.role == Role.INPUT,
-                storage.pinned,
-            )
+            allocations[anchor].unset = storage.role == Role.INPUT
+            allocations[anchor].exposed = storage.pinned
             if memory := allocations[anchor].memory:
                 for offset, piece in storage.filled_pieces():
                     memory.write(offset, piece)
