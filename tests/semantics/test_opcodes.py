@@ -23,9 +23,13 @@ REGISTERS = 32  # few, so that operands often overlap
 
 @cache
 def variants_of(opcode):
-    """Pairs of a target and a variant: a form with its modifiers chosen."""
+    """Pairs of a target and a variant: a form with its modifiers chosen.
+
+    Block-scaled products have tests of their own, in tests/sass/test_narrow_matrices.py.
+    """
     forms = [(isa, form) for isa in ISAS for form in sass.forms(isa) if form.opcode == opcode]
-    return [(isa, variant) for isa, form in forms for variant in form.every_variant()]
+    variants = [(isa, variant) for isa, form in forms for variant in form.every_variant()]
+    return [(isa, variant) for isa, variant in variants if not variant.modifiers.get("scaled")]
 
 
 def random_operand(rng, role, slot):
