@@ -109,7 +109,9 @@ class CudaBuilder(Builder):
         if may_cut:
             # NVRTC allows some things that nvcc does not, such as a kernel's call of an unmarked function.
             lenient = self._with_nvrtc(target, may_cut)
-            return lenient if lenient.compiled.succeeded else whole
+            lines = whole.compiled.log.splitlines() or [""]
+            why = f"nvcc refuses it ({next((line for line in lines if 'error' in line), lines[0])})"
+            return replace(lenient, why_cut=why) if lenient.compiled.succeeded else whole
         # NVRTC's errors inside a library's headers would only hide the user's own.
         return plain if plain and plain.compiled.log.startswith((*self._sources.files, "nvrtc")) else whole
 

@@ -27,7 +27,6 @@ _ENTERED_FILE = re.compile(rb'\n# 1 "(/(?:[^"\\\n]|\\.)*)" 1')  # how gcc marks 
 
 # NVRTC takes constexpr functions and lambdas in device code unasked, so nvcc is told to as well.
 _AS_NVRTC = ("--expt-relaxed-constexpr", "--extended-lambda", "-allow-unsupported-compiler")
-_ALL_ERRORS = "-fmax-errors=10000"
 # A variable that holds an address makes nvcc instantiate a template, and spell its symbol in the PTX.
 _NAMING = "\n__device__ const void* __wholeprog_name_{} = (const void*)({});"
 _OUR_VARIABLE = re.compile(r"(?m)^((?:\.\w+ )*\.global .*?__wholeprog\w+).*;$")
@@ -140,7 +139,7 @@ def compile_to_ptx(
     """The device's half of a source, with name expressions as NVRTC takes them."""
     naming = "".join(_NAMING.format(number, each) for number, each in enumerate(expressions))
     sources = replace(sources, text=f"{sources.text}\n{naming}")
-    compiled = build(sources, ["-ptx", *_AS_NVRTC, _ALL_ERRORS, *options], stand_ins)
+    compiled = build(sources, ["-ptx", *_AS_NVRTC, *options], stand_ins)
     ptx = compiled.output.decode(errors="surrogateescape")
     symbols = {expressions[int(number)]: symbol for number, symbol in _NAMED.findall(ptx)}
     # Debugging information mentions every variable, so with -G these stay, but hold no address.
