@@ -67,6 +67,7 @@ def test_ptx_is_compiled_and_the_static_runtime_is_refused(run):
     assert run("-t", "sm_121", linked("old", "-cudart=none", f"-l:{RUNTIME_NAME}")) == (0, "49\n", "")
     done = run(linked("static"))
     assert done.status == 1 and "static CUDA runtime" in done.err and "-cudart shared" in done.err
+    assert "-cudart shared" in run("sh", "-c", "./static").err
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ def test_cubs_launch_logic_is_recorded(run, target):
 def test_tensor_maps_and_clusters(run):
     done = run("--target", "sm_121", "--check", "hopper.cu", "tensor_map+clusters", "and a bad map")
     assert (done.status, done.out) == (0, "played tensor_map\nplayed clusters\n")
-    assert done.err.count("\n") == 1 and "which is not a multiple of 16" in done.err
+    bad_map, bad_grid = done.err.splitlines()
+    assert "which is not a multiple of 16" in bad_map and "cannot run in clusters of (2, 1, 1)" in bad_grid
 
 
 def test_a_recorded_tensor_map_moves_with_its_buffer(run):

@@ -62,6 +62,12 @@ def test_nested_loops_with_copies_fills_and_uploads(record):
     np.testing.assert_array_equal(results["alloc1"], history.reshape(-1))
 
 
+def test_grids_vary_within_a_repeat(record):
+    assert record("shrinking") == (0, "played shrinking\n", "")
+    added = sum(np.arange(CELLS) < blocks for blocks in [*range(1, CELLS + 1), *2 ** np.arange(7)])
+    np.testing.assert_array_equal(replayed(alloc0=NEW)["alloc0"], NEW + added)
+
+
 def test_the_profiler_marks_what_is_recorded(record):
     assert record("window").status == 0
     assert list(replayed()) == ["alloc1"]
@@ -77,6 +83,7 @@ def test_variables_start_as_the_program_set_them(record):
 def test_variables_that_change_between_launches(record):
     assert record("variables", "second", "third") == (0, "played variables\n", "")
     np.testing.assert_array_equal(replayed(alloc0=NEW)["alloc0"], ((NEW * 2 + 1) * 3 - 3) * 4 - 7)
+    assert replayed()["alloc1"].view(np.int32) == [3]
 
 
 def test_reading_back_before_a_launch_is_warned_of_once(record, line):

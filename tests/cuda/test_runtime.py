@@ -10,8 +10,8 @@ from cuda.bindings import runtime
 from wholeprog.cuda.abi import Status
 
 CORRECT = (
-    "device", "launches", "copies", "host_memory", "symbols", "asynchrony", "threads", "captured_graph",
-    "built_graph", "ordered",
+    "device", "launches", "copies", "host_memory", "symbols", "library", "asynchrony", "threads",
+    "captured_graph", "built_graph", "ordered",
 )  # fmt: skip
 
 

@@ -34,8 +34,10 @@ class Status(IntEnum):
     InvalidDevice = 101
     NoKernelImageForDevice = 209
     UnsupportedLimit = 215
+    FileNotFound = 301
     InvalidResourceHandle = 400
     IllegalState = 401
+    SymbolNotFound = 500
     NotReady = 600
     IllegalAddress = 700
     LaunchOutOfResources = 701

@@ -12,7 +12,7 @@ from collections import deque
 
 from wholeprog.cuda.abi import CudaError, Status
 from wholeprog.cuda.engine import ASSERT, USE_AFTER_FREE, Engine
-from wholeprog.cuda.host import HostProcess, ProgramGone, run_on
+from wholeprog.cuda.host import HostProcess, ProgramGone
 from wholeprog.cuda.operations import Copy, HostCall
 from wholeprog.cuda.ordering import Issued
 from wholeprog.cuda.recording.recorder import Recorder
@@ -122,6 +122,7 @@ class Backlog:
 
     def close(self) -> None:
         self.closed = True
+        self._host.hang_up()
         self._demand.notify()
         self._progress.notify_all()
         self._progress.wait_for(lambda: not self._running)
@@ -144,8 +145,9 @@ class Backlog:
             self._fail(error.status, f"{reason}\n  in {describe_work(self._host, issued)}")
         except Error as error:
             self._fail(Status.LaunchFailure, str(error))
-        except BaseException:
+        except BaseException as error:
             self.closed = True
+            self._reporter.failed |= not isinstance(error, ProgramGone)
             raise
         finally:
             self._running = False
@@ -156,11 +158,10 @@ class Backlog:
         if isinstance(call := issued.operation, HostCall):
             self.finished = issued.number - 1
             self._progress.notify_all()
-            assert self._host.attendant
             self._host_call_started = time.monotonic()
             self._lock.release()
             try:
-                run_on(self._host.attendant.result(), call.function, *call.arguments)
+                self._host.attend_to(call.function, *call.arguments)
             finally:
                 self._lock.acquire()
                 self._host_call_started = 0.0
@@ -193,5 +194,5 @@ class Backlog:
                     self.finish(self._wanted)
                 except CudaError:
                     pass  # it is sticky, so the program's next call returns it
-                except (ProgramGone, OSError):
+                except ProgramGone:
                     return

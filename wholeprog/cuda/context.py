@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import threading
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from wholeprog.cuda.arguments import ArgumentReader
 from wholeprog.cuda.backlog import Backlog
 from wholeprog.cuda.blocks import Block, BlockKind, BlockTable, Origin
 from wholeprog.cuda.host import HostProcess
-from wholeprog.cuda.modules import Fatbin, LoadedModule, Registry
+from wholeprog.cuda.modules import DeviceCode, LoadedModule, Registry
 from wholeprog.cuda.operations import Free
 from wholeprog.cuda.recording.recorder import Recorder
 from wholeprog.cuda.reports import Reporter
@@ -41,6 +42,7 @@ class Settings:
     device: str = "software"
     checks: Checks | None = None
     record: Path | None = None
+    launch_blocking: bool = field(default_factory=lambda: os.environ.get("CUDA_LAUNCH_BLOCKING") == "1")
 
 
 @dataclass(eq=False)
@@ -65,10 +67,11 @@ class Context:
         self.backlog = Backlog(self.lock, self.device, host, reporter, settings.checks)
         self.streams = Streams(self.backlog, check=bool(settings.checks))
         self.blocks: BlockTable = self.backlog.engine.blocks
-        self.modules: dict[Fatbin, LoadedModule] = {}
+        self.modules: dict[DeviceCode, LoadedModule] = {}
         self.functions: dict[int, Function] = {}
         self.options: dict[object, int] = {}  # limits, flags and preferences that the program has set
-        self.recording = self.backlog.recorder = settings.record and Recorder(self.backlog.engine, host)
+        self.recording = Recorder(self.backlog.engine, host) if settings.record else None
+        self.backlog.recorder = self.recording
         self._profiled = False
         self.stream_numbers = count(1)
         self._objects: dict[int, object] = {}
@@ -104,6 +107,14 @@ class Context:
             function.kernel = replace(before, stack=size)
             owners[function.kernel] = owners[before]
             function.accepted.clear()
+
+    def unload(self, code: DeviceCode) -> None:
+        """Its names are no longer known. Its memory stays until a reset: a graph may still launch it."""
+        self.forget(code)
+        for table in (self.registry.kernels, self.registry.variables):
+            for address in [address for address, each in table.items() if each.code is code]:
+                del table[address]
+                self.functions.pop(address, None)
 
     def profile(self, started: bool) -> None:
         """cudaProfilerStart and Stop mark what to record, and otherwise mean nothing."""
@@ -173,7 +184,11 @@ class Caller:
 
     def allocate(self, kind: BlockKind, size: int, *, shared: bool = False) -> Block:
         """If `shared`, the program can use the block too, at the same address."""
-        block = self.blocks.reserve(kind, size, self.origin)
+        try:
+            block = self.blocks.reserve(kind, size, self.origin)
+        except CudaError:  # work that is waiting may free enough
+            self.context.backlog.finish(max(self.streams.everything))
+            block = self.blocks.reserve(kind, size, self.origin)
         if not shared:
             return self.blocks.map(block)
         block.host_address = block.address
@@ -184,16 +199,14 @@ class Caller:
         if block.host_address == block.address:
             self.host.unshare(self.thread, block.address, block.size)
 
-    def module(self, fatbin: Fatbin) -> LoadedModule:
+    def module(self, code: DeviceCode) -> LoadedModule:
         modules = self.context.modules
-        if fatbin not in modules:
-            module = modules[fatbin] = LoadedModule(
-                fatbin, self.context.device.target, self._allocate_section
-            )
-            for symbol, pointer in fatbin.managed.items():
+        if code not in modules:
+            module = modules[code] = LoadedModule(code, self.context.device.target, self._allocate_section)
+            for symbol, pointer in code.managed.items():
                 block, offset, _ = module.variables[symbol]
                 self.host.put(pointer, block.address + offset)
-        return modules[fatbin]
+        return modules[code]
 
     def _allocate_section(self, size: int, shared: bool) -> Block:
         return self.allocate(BlockKind.MODULE, size, shared=shared)
@@ -204,7 +217,7 @@ class Caller:
         if address not in context.functions:
             require(address in context.registry.kernels, Status.InvalidDeviceFunction)
             registered = context.registry.kernels[address]
-            module = self.module(registered.fatbin)
+            module = self.module(registered.code)
             kernel = module.kernel(registered.symbol)
             context.backlog.engine.owners[kernel] = module
             most_dynamic = max(DEFAULT_SHARED_BYTES - kernel.static_shared, 0)
@@ -217,11 +230,11 @@ class Caller:
     def variable(self, address: int) -> tuple[Block, int, int]:
         """Its block, offset and size. A __managed__ variable is named by its real address."""
         if registered := self.context.registry.variables.get(address):
-            variables = self.module(registered.fatbin).variables
+            variables = self.module(registered.code).variables
             require(registered.symbol in variables, Status.InvalidSymbol)
             return variables[registered.symbol]
-        for fatbin, module in self.context.modules.items():
-            for block, offset, size in map(module.variables.__getitem__, fatbin.managed):
+        for code, module in self.context.modules.items():
+            for block, offset, size in map(module.variables.__getitem__, code.managed):
                 if block.address + offset == address:
                     return block, offset, size
         raise CudaError(Status.InvalidSymbol)

@@ -238,7 +238,8 @@ class Engine:
         if fault.block:
             lines.append(f"in block {fault.block}" + (f", thread {fault.thread}" if fault.thread else ""))
         lines += filter(None, [fault.instruction])
-        if other := fault.other and self._name_fault(fault.other):
+        other = self._name_fault(fault.other) if fault.other else None
+        if other:
             lines.append("the other access: " + other.message.partition(": ")[2].replace("\n", "\n  "))
         facts |= {"instruction": fault.instruction, "block": fault.block, "thread": fault.thread}
         return DeviceFault("\n  ".join(lines), kind, other=other, severity=fault.severity, **facts)

@@ -10,7 +10,8 @@ import socket
 import struct
 import subprocess
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -65,9 +66,15 @@ class HostProcess:
         self._sites: dict[bytes, str] = {}
         self.attendant: Future[socket.socket] | None = None
 
+    def hang_up(self) -> None:
+        """Wake whoever is waiting for the attendant, which a forked child may keep connected."""
+        if self.attendant and not self.attendant.cancel():
+            with suppress(OSError):
+                self.attendant.result().shutdown(socket.SHUT_RDWR)
+
     def close(self) -> None:
         os.close(self._memory)
-        if self.attendant and self.attendant.done():
+        if self.attendant and not self.attendant.cancelled():
             self.attendant.result().close()
 
     def read(self, address: int, size: int) -> bytes:
@@ -105,8 +112,8 @@ class HostProcess:
 
     def text(self, address: int) -> str:
         """A C string, read a page at a time: the next page may not be mapped."""
-        data = b""
-        while b"\0" not in data:
+        data = bytearray()
+        while b"\0" not in data[-mmap.PAGESIZE :]:
             data += self.read(address + len(data), mmap.PAGESIZE - (address + len(data)) % mmap.PAGESIZE)
         return data.partition(b"\0")[0].decode(errors="replace")
 
@@ -149,6 +156,14 @@ class HostProcess:
                 self.attendant = None
                 raise CudaError(Status.MemoryAllocation, "the program cannot start another thread")
 
+    def attend_to(self, function: int, *arguments: int) -> None:
+        """Run one of the program's host functions, on the thread that is kept for them."""
+        assert self.attendant
+        try:
+            run_on(self.attendant.result(), function, *arguments)
+        except (CancelledError, OSError):
+            raise ProgramGone from None
+
     def site(self, frames: bytes) -> str:
         """Where the user's own code made a call: " at main.cu:12", " in main", or "" if nothing tells."""
         if frames not in self._sites:
@@ -179,8 +194,8 @@ class HostProcess:
             low, high = (int(each, 16) for each in span.split("-"))
             starts.setdefault(path, low)
             files.update({each: path for each in addresses if low <= each < high})
-        path = next((each for each in map(files.get, addresses) if each and "libcudart" not in each), None)
-        if path is None:
+        path = next((each for each in map(files.get, addresses) if each and "libcudart" not in each), "")
+        if not path:
             return
         with open(path, "rb") as file:
             base = starts[path] if file.read(17)[16] == _POSITION_INDEPENDENT else 0

@@ -5,23 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from wholeprog.compiler.builders import FatbinBuilder
+from wholeprog.compiler.builders import FatbinBuilder, PtxBuilder
 from wholeprog.compiler.options import parse_options
+from wholeprog.compiler.sources import decode
 from wholeprog.cuda.abi import CudaError, Status
 from wholeprog.cuda.blocks import Block, BlockKind
 from wholeprog.encoding.targets import Target
 from wholeprog.errors import PlanError
 from wholeprog.realize.code import section_size
 from wholeprog.regions.cubin.data import ADDRESS_BYTES, MODULE_SECTIONS
-from wholeprog.regions.cubin.elf import read_elf
-from wholeprog.regions.cubin.fatbin import read_fatbin
+from wholeprog.regions.cubin.elf import ELF_MAGIC, read_elf
+from wholeprog.regions.cubin.fatbin import FATBIN_MAGIC, read_fatbin
 from wholeprog.regions.cubin.reader import read_cubin
 from wholeprog.regions.kernel import CODE, KernelImage, Section
 
 
 @dataclass(eq=False)
-class Fatbin:
-    """One translation unit's device code. `managed` has the host's pointer to each __managed__ variable."""
+class DeviceCode:
+    """A fatbin, a cubin or PTX. `managed` has the host's pointer to each __managed__ variable."""
 
     data: bytes
     managed: dict[str, int] = field(default_factory=dict)
@@ -31,7 +32,7 @@ class Fatbin:
 class Registered:
     """A kernel or a variable, which the program names by the address of its stand-in on the host."""
 
-    fatbin: Fatbin
+    code: DeviceCode
     symbol: str
 
 
@@ -39,44 +40,44 @@ class Registered:
 class Registry:
     """What nvcc's generated code has told us. It outlasts cudaDeviceReset, and a forked child inherits it."""
 
-    fatbins: dict[int, Fatbin] = field(default_factory=dict)
+    modules: dict[int, DeviceCode] = field(default_factory=dict)
     kernels: dict[int, Registered] = field(default_factory=dict)
     variables: dict[int, Registered] = field(default_factory=dict)
 
     def copy(self) -> Registry:
-        return Registry(dict(self.fatbins), dict(self.kernels), dict(self.variables))
+        return Registry(dict(self.modules), dict(self.kernels), dict(self.variables))
 
 
-def _versions(fatbin: Fatbin, target: Target) -> tuple[int, int]:
-    """The SM numbers of the PTX and of the machine code that will run. CUB picks its tuning by the first."""
-    entries = read_fatbin(fatbin.data)
-    ready = [
+def _built(data: bytes, target: Target) -> tuple[bytes, tuple[int, int]]:
+    """The cubin, and the SM numbers of its PTX and of itself. CUB picks its tuning by the first."""
+    name, options = "the program", parse_options(None)
+    if data.startswith(ELF_MAGIC):
+        return data, (target.sm, target.sm)
+    if not data.startswith(FATBIN_MAGIC):
+        return PtxBuilder(name, decode(data, name), options, None).cubin(target), (target.sm, target.sm)
+    cubin, entries = FatbinBuilder(name, data, options, None).cubin(target), read_fatbin(data)
+    if ready := [
         each.architecture.sm for each in entries if not each.is_ptx and each.architecture.runs_on(target)
-    ]
-    if ready:
-        return max(ready), max(ready)
-    usable = [
-        each.architecture.sm for each in entries if each.is_ptx and each.architecture.compiles_for(target)
-    ]
-    return max(usable), target.sm
+    ]:
+        return cubin, (max(ready), max(ready))
+    usable = [each.architecture for each in entries if each.is_ptx and each.architecture.compiles_for(target)]
+    return cubin, (max(usable).sm, target.sm)
 
 
 class LoadedModule:
-    """A fatbin's kernels for the device's target, and its sections in memory. Loading waits for first use.
+    """Device code's kernels for the device's target, and its sections in memory. Loading waits for first use.
 
     Args:
         allocate: makes a block of so many bytes, which the host shares if the second argument is true.
     """
 
-    def __init__(self, fatbin: Fatbin, target: Target, allocate: Callable[[int, bool], Block]) -> None:
+    def __init__(self, code: DeviceCode, target: Target, allocate: Callable[[int, bool], Block]) -> None:
         try:
-            data = FatbinBuilder("the program", fatbin.data, parse_options(None), None).cubin(target)
+            data, self.built_for = _built(code.data, target)
             cubin, elf = read_cubin(data, target), read_elf(data)
         except PlanError as error:
-            raise CudaError(
-                Status.NoKernelImageForDevice, f"{error}, or choose another --target", fatal=True
-            ) from None
-        self.built_for = _versions(fatbin, target)
+            advice = ", or choose another --target" * ("does not run" in str(error))
+            raise CudaError(Status.NoKernelImageForDevice, f"{error}{advice}", fatal=True) from None
         self._kernels = {kernel.symbol: kernel for kernel in cubin.kernels}
         self._refused = {kernel.symbol: kernel for kernel in cubin.refused}
         sections = {each.name: each for kernel in cubin.kernels for each in kernel.sections}
@@ -88,7 +89,7 @@ class LoadedModule:
             if not section.size:
                 continue
             symbols = [each for each in elf.symbols if each.is_variable and each.section == stored.number]
-            block = allocate(section_size(section), any(each.name in fatbin.managed for each in symbols))
+            block = allocate(section_size(section), any(each.name in code.managed for each in symbols))
             block.variables = tuple((each.name, each.offset, each.size) for each in section.symbols)
             self.blocks[section] = block
             self.variables.update({each.name: (block, each.value, each.size) for each in symbols})
@@ -96,11 +97,14 @@ class LoadedModule:
             self._write(section, {each.name: block.address for each, block in self.blocks.items()})
         self._allocate = allocate
 
+    def __contains__(self, symbol: str) -> bool:
+        return symbol in self._kernels or symbol in self._refused
+
     def kernel(self, symbol: str) -> KernelImage:
         if refused := self._refused.get(symbol):
             reason = f"kernel {refused.name} cannot be launched: {refused.reason}"
             raise CudaError(Status.NotSupported, reason, fatal=True)
-        if symbol not in self._kernels:
+        if symbol not in self:
             raise CudaError(
                 Status.InvalidDeviceFunction, f"the program has no code for the kernel {symbol}", fatal=True
             )

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
@@ -99,8 +100,8 @@ def locate(path: Path) -> Path:
 
 
 def _check_linking(name: str, elf: ELFFile) -> None:
-    tags = (tag for segment in elf.iter_segments("PT_DYNAMIC") for tag in segment.iter_tags("DT_NEEDED"))
-    needed = [tag.needed for tag in tags]
+    dynamic: list[Any] = list(elf.iter_segments("PT_DYNAMIC"))
+    needed = [tag.needed for segment in dynamic for tag in segment.iter_tags("DT_NEEDED")]
     for library in needed:
         if closed := re.match(rf"lib({_CLOSED})", library):
             raise _needs_closed_library(name, closed[1])

@@ -9,7 +9,6 @@ from wholeprog.cuda.blocks import Block, BlockKind, Origin
 from wholeprog.cuda.host import HostProcess
 from wholeprog.cuda.operations import Launch
 from wholeprog.cuda.ordering import Issued
-from wholeprog.image.description import source_line
 from wholeprog.regions.kernel import KernelImage
 
 
@@ -43,7 +42,7 @@ def describe_call(host: HostProcess, origin: Origin) -> str:
 
 def source_lines(kernel: KernelImage, pc: int | None) -> list[str]:
     """The line of an instruction, and then those of the calls that were inlined to reach it."""
-    line = None if pc is None else source_line(kernel, pc)
+    line = None if pc is None else next((each for each in reversed(kernel.lines) if each.offset <= pc), None)
     return [f"{file}:{number}" for file, number in ((line.file, line.line), *line.inlined_at)] if line else []
 
 
@@ -63,12 +62,12 @@ def work_facts(host: HostProcess, issued: Issued, pc: int | None) -> dict[str, A
     operation = issued.operation
     if not isinstance(operation, Launch):
         return {"source": host.site(operation.origin.frames).removeprefix(" at ").strip() or None}
-    source, *inlined_at = source_lines(operation.shape.kernel, pc) or [None]
+    lines = source_lines(operation.shape.kernel, pc)
     return {
         "kernel": operation.shape.kernel.name,
         "pc": pc,
-        "source": source,
-        "inlined_at": tuple(inlined_at),
+        "source": lines[0] if lines else None,
+        "inlined_at": tuple(lines[1:]),
     }
 
 

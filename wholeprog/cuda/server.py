@@ -28,6 +28,12 @@ _REQUEST = struct.Struct(f"II{8 * FRAMES}s")
 _GREETING = struct.Struct("3q6Q")
 _CREDENTIALS = struct.Struct("3i")
 _LONGEST_REQUEST = 512
+# What NVIDIA's own runtime and libraries first ask of a driver, where a script has started them.
+_FIRST_ASKED = ("cuDriverGetVersion", "cuGetExportTable")
+_FOREIGN_RUNTIME = (
+    "cuDriverGetVersion and cuGetExportTable are not implemented. A static CUDA runtime calls them, as do "
+    "cuBLAS and cuDNN: link with `nvcc -cudart shared`, and without those libraries"
+)
 _SUCCESS = bytes(REPLY.size)
 
 
@@ -56,8 +62,9 @@ class Server:
     def close(self) -> None:
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
-        for context in self.contexts:
-            context.close()
+        with self._lock:
+            for context in self.contexts:
+                context.close()
 
     def _accept(self) -> None:
         with suppress(OSError):
@@ -70,11 +77,19 @@ class Server:
             by_process = {each.host.pid: each for each in self.contexts}
             if pid in by_process and by_process[pid].host.greeting == greeting:
                 return by_process[pid]
+            self._close_ended()
             registry = Registry()
             if greeting.first_process != pid and greeting.first_process in by_process:
                 registry = by_process[greeting.first_process].registry.copy()
             self.contexts.append(Context(self._settings, HostProcess(pid, greeting), self.reporter, registry))
             return self.contexts[-1]
+
+    def _close_ended(self) -> None:
+        """A script may run many programs, and those that have ended need their memory only to be recorded."""
+        for context in [] if self._settings.record else list(self.contexts):
+            if not os.path.exists(f"/proc/{context.host.pid}"):
+                self.contexts.remove(context)
+                context.close()
 
     def _serve(self, thread: socket.socket) -> None:
         """Closing the connection ends a program that is still in a call, so any error is told first."""
@@ -141,7 +156,8 @@ def _finish(caller: Caller) -> None:
 def _refuse(caller: Caller, name: int) -> None:
     called = caller.host.text(name).removesuffix("_ptsz").removesuffix("_ptds")
     site = caller.host.site(caller.origin.frames)
-    caller.context.reporter.note(f"{called} is not implemented" + (site and f"; it was called{site}"), called)
+    message = f"{called} is not implemented" + (site and f"; it was called{site}")
+    caller.context.reporter.note(_FOREIGN_RUNTIME if called in _FIRST_ASKED else message, called)
     raise CudaError(Status.NotSupported)
 
 

@@ -24,6 +24,7 @@ __global__ void diffuse(Field from, float *to, int step) {
 __global__ void add(float *x, const float *end, float amount) {
   if (x + threadIdx.x < end) x[threadIdx.x] += amount;
 }
+__global__ void bump(float *x) { x[blockIdx.x] += 1; }
 __global__ void weigh(float *x) {
   x[threadIdx.x] = x[threadIdx.x] * weights[0] + weights[1];
   if (!threadIdx.x) ++passes;
@@ -66,6 +67,12 @@ SCENE(everything) {
   }
 }
 
+SCENE(shrinking) {
+  float *x = uploaded();
+  for (int blocks = CELLS; blocks; --blocks) bump<<<blocks, 1>>>(x);
+  for (int blocks = CELLS; blocks; blocks /= 2) bump<<<dim3(blocks, 1), 1, 4>>>(x);
+}
+
 SCENE(window) {
   device_array(1 << 20);
   float *x = uploaded();
@@ -84,6 +91,9 @@ SCENE(variables) {
     weigh<<<1, CELLS>>>(x);
     pair[0] += 1, pair[1] -= 4;
   } while (*arguments++);
+  void *counter;
+  OK(cudaGetSymbolAddress(&counter, passes));
+  if (pair[0] > 3) OK(cudaMemcpy(device_array(1), counter, 4, cudaMemcpyDeviceToDevice));
 }
 
 SCENE(converging) {

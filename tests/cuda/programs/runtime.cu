@@ -203,6 +203,25 @@ SCENE(symbols) {
   FAILS(cudaGetSymbolSize(&size, value), cudaErrorInvalidSymbol);
 }
 
+SCENE(library) {
+  const char *ptx = R"(.version 8.0
+    .target sm_80
+    .address_size 64
+    .global .u32 word = 41;
+    .entry next() { red.global.add.u32 [word], 1; })";
+  cudaLibrary_t library;
+  cudaKernel_t kernel;
+  int *word;
+  OK(cudaLibraryLoadData(&library, ptx, nullptr, nullptr, 0, nullptr, nullptr, 0));
+  FAILS(cudaLibraryGetKernel(&kernel, library, "absent"), cudaErrorSymbolNotFound);
+  OK(cudaLibraryGetKernel(&kernel, library, "next"));
+  OK(cudaLaunchKernel((void *)kernel, 1, 1, nullptr));
+  OK(cudaLibraryGetGlobal((void **)&word, nullptr, library, "word"));
+  EXPECT(fetch(word) == 42);
+  OK(cudaLibraryUnload(library));
+  FAILS(cudaLaunchKernel((void *)kernel, 1, 1, nullptr), cudaErrorInvalidDeviceFunction);
+}
+
 static volatile int gate, passed;
 
 SCENE(asynchrony) {

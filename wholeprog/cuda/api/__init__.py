@@ -8,6 +8,7 @@ from wholeprog.cuda.api import (
     graph_building,
     graph_launching,
     launches,
+    libraries,
     memory,
     registration,
     synchronization,
@@ -16,5 +17,5 @@ from wholeprog.cuda.api.calls import CALLS, Call
 
 __all__ = [
     "CALLS", "Call", "capture", "copies", "devices", "driver", "graph_building", "graph_launching",
-    "launches", "memory", "registration", "synchronization",
+    "launches", "libraries", "memory", "registration", "synchronization",
 ]  # fmt: skip

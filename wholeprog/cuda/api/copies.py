@@ -148,6 +148,17 @@ def cudaMemcpyAsync(caller: Caller, to: int, source: int, size: int, kind: int, 
 
 
 @call
+def cudaMemcpyBatchAsync(
+    caller: Caller, destinations: int, sources: int, sizes: int, count: int,
+    attributes: int, attribute_starts: int, attribute_count: int, stream: int,
+) -> None:  # fmt: skip
+    """The attributes allow the copies to be reordered or overlapped, and one after another satisfies all."""
+    columns = (caller.host.numbers(each, count) for each in (destinations, sources, sizes))
+    for to, source, size in zip(*columns, strict=True):
+        cudaMemcpyAsync(caller, to, source, size, _INFERRED, stream)
+
+
+@call
 def cudaMemcpyPeer(
     caller: Caller, to: int, to_device: Signed, source: int, device: Signed, size: int
 ) -> None:

@@ -244,7 +244,7 @@ def cudaDeviceReset(caller: Caller) -> None:
     with suppress(CudaError):
         caller.streams.wait(caller.streams.everything)
     context.backlog.recover()
-    context.modules = {fatbin: module for fatbin, module in context.modules.items() if fatbin.managed}
+    context.modules = {code: module for code, module in context.modules.items() if code.managed}
     kept = {block for module in context.modules.values() for block in module.blocks.values()}
     for block in caller.blocks.live():
         if block not in kept:

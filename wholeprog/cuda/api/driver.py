@@ -56,6 +56,11 @@ def cudaGetDriverEntryPointByVersion(
 
 
 @call_without_device
+def cuGetProcAddress_v2(caller: Caller, name: int, out: int, version: int, flags: int, result: int) -> None:
+    cudaGetDriverEntryPoint(caller, name, out, flags, result)
+
+
+@call_without_device
 def cuInit(caller: Caller, flags: int) -> int:
     return Status.InvalidValue if flags else Status.Success
 

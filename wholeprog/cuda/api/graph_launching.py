@@ -48,6 +48,13 @@ def cudaGraphInstantiateWithFlags(caller: Caller, out: int, graph: int, flags: i
 
 
 @call
+def cudaGraphInstantiateWithParams(caller: Caller, out: int, graph: int, parameters: int) -> None:
+    """The struct's words are flags and a stream, and then two that report a failure."""
+    cudaGraphInstantiate(caller, out, graph, caller.host.numbers(parameters, 1)[0])
+    caller.host.put(parameters + 16, 0, 0)
+
+
+@call
 def cudaGraphExecGetFlags(caller: Caller, executable: int, out: int) -> None:
     caller.host.put(out, _executable(caller, executable).flags)
 

@@ -116,13 +116,18 @@ def node_launch(caller: Caller, parameters: int) -> Launch:
     )
 
 
+def _send(caller: Caller, launch: Launch, handle: int) -> None:
+    stream = caller.stream(handle)
+    caller.streams.enqueue(stream, launch)
+    if caller.context.settings.launch_blocking and not stream.capture:
+        caller.streams.wait(stream.clock)
+
+
 @call
 def cudaLaunchKernel(
     caller: Caller, function: int, grid: Dim3Bytes, block: Dim3Bytes, arguments: int, shared: int, stream: int
 ) -> None:
-    caller.streams.enqueue(
-        caller.stream(stream), make_launch(caller, function, grid, block, shared, arguments)
-    )
+    _send(caller, make_launch(caller, function, grid, block, shared, arguments), stream)
 
 
 @call
@@ -137,7 +142,7 @@ def cudaLaunchCooperativeKernel(
     caller: Caller, function: int, grid: Dim3Bytes, block: Dim3Bytes, arguments: int, shared: int, stream: int
 ) -> None:
     launch = make_launch(caller, function, grid, block, shared, arguments, cooperative=True)
-    caller.streams.enqueue(caller.stream(stream), launch)
+    _send(caller, launch, stream)
 
 
 def _launch_attributes(caller: Caller, given: LaunchConfiguration) -> tuple[Shape | None, bool]:
@@ -160,7 +165,7 @@ def cudaLaunchKernelExC(caller: Caller, configuration: int, function: int, argum
     given = caller.host.get(LaunchConfiguration, configuration)
     sizes = bytes(given.grid), bytes(given.block), given.shared
     launch = make_launch(caller, function, *sizes, arguments, *_launch_attributes(caller, given))
-    caller.streams.enqueue(caller.stream(given.stream), launch)
+    _send(caller, launch, given.stream)
 
 
 @call

@@ -7,24 +7,27 @@ from cuda.bindings import runtime
 from wholeprog.cuda.abi import Signed, Status, require
 from wholeprog.cuda.api.calls import call_without_device
 from wholeprog.cuda.context import Caller
-from wholeprog.cuda.modules import Fatbin, Registered
+from wholeprog.cuda.modules import DeviceCode, Registered
 
 _FATBIN_POINTER = 8  # its offset in __fatBinC_Wrapper_t, of fatbinary_section.h
 _FATBIN_HEADER_BYTES = 16  # the second word is the size of what follows
 
 
+def read_fatbin_at(caller: Caller, address: int) -> bytes:
+    _, size = caller.host.numbers(address, 2)
+    return caller.host.read(address, _FATBIN_HEADER_BYTES + size)
+
+
 @call_without_device
 def __cudaRegisterFatBinary(caller: Caller, wrapper: int) -> int:
     (address,) = caller.host.numbers(wrapper + _FATBIN_POINTER, 1)
-    _, size = caller.host.numbers(address, 2)
-    data = caller.host.read(address, _FATBIN_HEADER_BYTES + size)
-    caller.context.registry.fatbins[wrapper] = Fatbin(data)
+    caller.context.registry.modules[wrapper] = DeviceCode(read_fatbin_at(caller, address))
     return wrapper
 
 
 @call_without_device
 def __cudaRegisterFatBinaryEnd(caller: Caller, handle: int) -> None:
-    require(handle in caller.context.registry.fatbins)
+    require(handle in caller.context.registry.modules)
 
 
 @call_without_device
@@ -32,15 +35,12 @@ def __cudaUnregisterFatBinary(caller: Caller, handle: int) -> None:
     """The program is ending, or a library is being unloaded and another may take its addresses."""
     context = caller.context
     context.backlog.finish_before_exit()
-    fatbin = context.registry.fatbins.pop(handle, None)
-    for table in (context.registry.kernels, context.registry.variables):
-        for address in [address for address, each in table.items() if each.fatbin is fatbin]:
-            del table[address]
-            context.functions.pop(address, None)
+    if code := context.registry.modules.pop(handle, None):
+        context.unload(code)
 
 
 def _registered(caller: Caller, handle: int, name: int) -> Registered:
-    return Registered(caller.context.registry.fatbins[handle], caller.host.text(name))
+    return Registered(caller.context.registry.modules[handle], caller.host.text(name))
 
 
 @call_without_device
@@ -55,13 +55,13 @@ def __cudaRegisterVar(caller: Caller, handle: int, stand_in: int, _: int, name: 
 
 @call_without_device
 def __cudaRegisterManagedVar(caller: Caller, handle: int, pointer: int, _: int, name: int) -> None:
-    caller.context.registry.fatbins[handle].managed[caller.host.text(name)] = pointer
+    caller.context.registry.modules[handle].managed[caller.host.text(name)] = pointer
 
 
 @call_without_device
 def __cudaInitModule(caller: Caller, handle: int) -> int:
     """The host is about to use a __managed__ variable, so the module has to be in memory."""
-    caller.module(caller.context.registry.fatbins[handle])
+    caller.module(caller.context.registry.modules[handle])
     return True
 
 

@@ -60,7 +60,8 @@ def _shape(part: Step[_Form] | Loop[_Form]) -> Hashable:
 
 def _runs(shapes: list[int], longest: int) -> Iterator[tuple[int, int, int]]:
     """Cuts the sequence into runs, each a start, a period and a count. The one that saves most is taken."""
-    following, seen = [len(shapes)] * len(shapes), {}
+    following = [len(shapes)] * len(shapes)
+    seen: dict[int, int] = {}
     for position in reversed(range(len(shapes))):
         following[position], seen[shapes[position]] = seen.get(shapes[position], len(shapes)), position
     start = 0

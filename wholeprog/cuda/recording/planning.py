@@ -34,7 +34,7 @@ class _Builder:
     """Makes the buffers and kernels of one recording, and the schedule of each of its steps."""
 
     def __init__(self, recorder: Recorder, target: Target) -> None:
-        self._recorder, self._target = recorder, target
+        self._target = target
         stores = sorted(set(recorder.stores.values()), key=lambda store: store.block.number)
         self.buffers = {
             store: Buffer(store.block.name, np.uint8, len(store.first), _initial(store.first))
@@ -124,7 +124,7 @@ class _Builder:
         shape, pointers = form.shape, dict(form.pointers)
         image, first = shape.kernel, self._target.bank0.parameters
         fields: list[dict[tuple[int, int], Any]] = [{} for _ in image.parameters]
-        for cell, number in zip(cells(image, tuple(pointers))[0], numbers, strict=True):
+        for cell, number in zip(cells(image, tuple(pointers))[0], numbers[3:], strict=True):
             inner = first + cell.offset - image.parameters[cell.parameter].offset
             is_pointer = cell.offset in pointers
             fields[cell.parameter][inner, cell.size] = (
@@ -132,7 +132,7 @@ class _Builder:
             )
         arguments = [_argument(each) for each in fields]
         return self.kernels[image].launch(
-            *arguments, grid=shape.grid, block=shape.block, shared=shape.shared, cluster=shape.cluster,
+            *arguments, grid=numbers[:3], block=shape.block, shared=shape.shared, cluster=shape.cluster,
             cooperative=shape.cooperative, touches=self._touches,
         )  # fmt: skip
 
@@ -213,6 +213,9 @@ def _replay(recorder: Recorder, builder: _Builder, image: Image, device: Device)
                 for symbol in section.symbols:
                     value = program[f"{kernel.name}:{symbol.name}"].view(np.uint8).get()
                     results[store][symbol.offset : symbol.offset + symbol.size] = value
+                for each in section.relocations:  # the loader's own pointers, which have moved
+                    word = slice(each.offset, each.offset + POINTER_BYTES)
+                    results[store][word] = np.frombuffer(store.last or b"", np.uint8)[word]
         found = (_difference(recorder, store, replayed, program) for store, replayed in results.items())
         return next(filter(None, found), None)
 

@@ -131,7 +131,8 @@ class Recorder:
 
     def _note_host_writes(self, store: Store) -> None:
         assert store.last is not None
-        now, merged = self._contents(store.block), []
+        now = self._contents(store.block)
+        merged: list[tuple[int, int]] = []
         for start, stop in changed_ranges(store.last, now):
             if merged and start - merged[-1][1] < _WRITE_GAP_BYTES:
                 start = merged.pop()[0]
@@ -187,7 +188,10 @@ class Recorder:
                 offset = value - found[0].address
                 arguments[place : place + POINTER_BYTES] = offset.to_bytes(POINTER_BYTES, "little")
         numbers = cells(kernel, tuple(pointers))[1].unpack(arguments)
-        self._add(LaunchForm(launch.shape, tuple(pointers.items())), list(numbers))
+        shape = launch.shape
+        if not (shape.cluster or shape.cooperative):
+            shape = shape._replace(grid=(0, 0, 0))
+        self._add(LaunchForm(shape, tuple(pointers.items())), [*launch.shape.grid, *numbers])
 
     def _warn_of_reading(self, issued: Issued) -> None:
         if self._read_back and self._read_back not in self.warnings:

@@ -31,7 +31,12 @@ class Store:
 
 
 class LaunchForm(NamedTuple):
-    """Its numbers are the `cells` of its arguments. `pointers` has the place and store of each pointer."""
+    """Its numbers are its grid and the `cells` of its arguments.
+
+    Attributes:
+        shape: has a grid of zeros if the grid may vary, which that of clusters or a cooperative one may not.
+        pointers: the place and store of each.
+    """
 
     shape: LaunchShape
     pointers: tuple[tuple[int, Store], ...]
