@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long lint bench clean
+.PHONY: demo test test-long lint bench docs clean
 
 demo: $(VENV)/.base
 	$(BIN)/wholeprog demo
@@ -23,8 +23,11 @@ lint: $(VENV)/.test
 bench: $(VENV)/.long
 	$(BIN)/python -m benchmarks $(ONLY)
 
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build
+
 clean:
-	rm -rf $(VENV) build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache .hypothesis
+	rm -rf $(VENV) site build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache .hypothesis
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -40,3 +43,7 @@ $(VENV)/.test: pyproject.toml | $(BIN)/python
 $(VENV)/.long: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[test,examples,long]"
 	touch $@ $(VENV)/.test $(VENV)/.base
+
+$(VENV)/.docs: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[docs]"
+	touch $@ $(VENV)/.base

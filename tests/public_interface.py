@@ -1,6 +1,7 @@
 """The record of what users may rely on. `python -m tests.public_interface` adds what is new to it."""
 
 import importlib
+import importlib.util
 import inspect
 import json
 import re
@@ -12,8 +13,13 @@ from wholeprog.cli import COMMANDS
 
 ROOT = Path(__file__).resolve().parents[1]
 RECORD = ROOT / "fixtures" / "public-interface.json"
-SUBPACKAGES = ("plan", "regions", "realize", "analysis", "kernels", "tensor", "driver", "simulator")
+SUBPACKAGES = (
+    "plan", "regions", "realize", "analysis", "kernels", "tensor", "driver", "simulator", "pytorch", "triton",
+    "testing",
+)  # fmt: skip
 MODULES = ("wholeprog", *(f"wholeprog.{name}" for name in SUBPACKAGES))
+# Its names are held against the record wherever torch is installed, as it is after `make test-long`.
+UNAVAILABLE = () if importlib.util.find_spec("torch") else ("wholeprog.pytorch",)
 
 
 def parameters(function):
@@ -40,7 +46,7 @@ def members(cls):
 
 
 def python_names():
-    for module in map(importlib.import_module, MODULES):
+    for module in (importlib.import_module(name) for name in MODULES if name not in UNAVAILABLE):
         for name in module.__all__:
             value = getattr(module, name)
             yield f"{module.__name__}.{name}", parameters(value)
@@ -96,7 +102,8 @@ def broken(recorded, interface):
     return [
         f"{name}({old or ''})"
         for name, old in recorded.items()
-        if name not in interface or not accepts_every_call(interface[name], old)
+        if not name.startswith(UNAVAILABLE)
+        and (name not in interface or not accepts_every_call(interface[name], old))
     ]
 
 

@@ -1,9 +1,13 @@
-"""The manual's links lead somewhere, and the README's example runs."""
+"""The manual's links lead somewhere, and every block of Python in it runs."""
 
 import re
+import runpy
 
+import numpy as np
 import pytest
 
+import wholeprog as wp
+from tests import public_interface
 from tests.support.toolkit import ROOT
 
 README = ROOT / "README.md"
@@ -32,8 +36,36 @@ def test_links(page):
         assert not anchor or anchor in anchors(linked), link
 
 
-def test_the_readme_lists_every_page():
-    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(links(README))
+def blocks(page):
+    return re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text())
+
+
+def with_its_marks(page):
+    """PyTorch and Triton are installed only for the long tests."""
+    heavy = any(re.search(r"(?m)^(import|from) (torch|triton|transformers)", block) for block in blocks(page))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.long] * heavy)
+
+
+@pytest.mark.parametrize("page", [with_its_marks(page) for page in PAGES if blocks(page)])
+def test_every_block_of_python_runs(page, tmp_path, monkeypatch):
+    """In order, in one namespace. They are run from a file, since Triton reads a kernel's source."""
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(blocks(page)))
+    runpy.run_path(str(script), {"np": np, "wp": wp})
+
+
+def test_every_page_is_in_the_contents():
+    listed = re.findall(r"(?m)- (\S+\.md)$", (ROOT / "mkdocs.yml").read_text())
+    assert sorted(listed) == sorted(
+        str(page.relative_to(ROOT / "docs")) for page in (ROOT / "docs").rglob("*.md")
+    )
+    assert {f"docs/{page.name}" for page in PAGES[1:] if page.name != "index.md"} <= set(links(README))
+
+
+def test_the_reference_has_every_public_module():
+    listed = re.findall(r"\[`([\w.]+)`\]\(reference/", (ROOT / "docs/reference.md").read_text())
+    assert sorted(listed) == sorted(public_interface.MODULES)
 
 
 def test_the_readmes_example(tmp_path, monkeypatch, capsys):

@@ -9,10 +9,10 @@ so such memory is taken first, then new memory while the allowance lasts, and on
 
 from __future__ import annotations
 
-from bisect import bisect_right, insort
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -28,7 +28,8 @@ from wholeprog.realize.structure import Body, Choice, Fork, Part, Passes, Run
 
 # Beyond the most that is ever live at once, to keep independent work apart: an eighth more, or this much.
 LEAST_ALLOWANCE = 4 << 20
-_MOST_GAPS = 128  # past this, the allowance ends: every placing looks through all the gaps
+# Every placing looks through the gaps, so the allowance ends at this many, and only so many are searched.
+_MOST_GAPS, _SEARCHED_GAPS = 128, 512
 
 
 @dataclass(frozen=True)
@@ -142,19 +143,14 @@ class Temporaries:
         if start + size > max(budget, self.size) or (start + size > self.size and len(gaps) > _MOST_GAPS):
             start = self._best_fit(gaps, size, is_safe)
         self.size = max(self.size, start + size)
-        gaps[:] = [
-            gap
-            if gap.start >= start + size or gap.stop <= start
-            else _Gap(start + size, gap.stop, gap.mark, gap.branches)
-            for gap in gaps
-            if not start <= gap.start < gap.stop <= start + size
-        ]
+        taken = slice(*(bisect_left(gaps, end, key=lambda gap: gap.start) for end in (start, start + size)))
+        gaps[taken] = [replace(gap, start=start + size) for gap in gaps[taken] if gap.stop > start + size]
         return start
 
     def _best_fit(self, gaps: list[_Gap], size: int, usable: Callable[[_Gap], bool]) -> int:
         """The start of the least run of usable gaps that is large enough, or else of the one at the end."""
         runs: list[list[int]] = []
-        for gap in filter(usable, gaps):
+        for gap in filter(usable, gaps[-_SEARCHED_GAPS:]):
             if runs and runs[-1][1] == gap.start:
                 runs[-1][1] = gap.stop
             else:
@@ -169,7 +165,9 @@ def _holding(body: Body, leaf: int) -> Part:
 
 def _branch_of(part: Fork | Choice, first: int, last: int) -> int | None:
     """The one branch that holds both leaves, if there is one."""
-    for number, branch in enumerate(part.branches):
-        if branch and branch[0].leaves.start <= first and last < branch[-1].leaves.stop:
-            return number
-    return None
+    if isinstance(part, Fork):
+        numbers = [bisect_right(part.branches, first, key=lambda branch: branch[-1].leaves.stop)]
+    else:
+        numbers = [number for number, branch in enumerate(part.branches) if branch]
+    ends = ((number, part.branches[number][0].leaves, part.branches[number][-1].leaves) for number in numbers)
+    return next((number for number, low, high in ends if low.start <= first and last < high.stop), None)
