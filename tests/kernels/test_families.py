@@ -96,3 +96,38 @@ def test_other_targets(target):
     with wp.open_device("software", target) as device:
         for operation in CASES:
             usual_case(operation).verify(getattr(kernels, operation), device)
+
+
+# These count into shared bins, or place keys by their digits, so the data decides which banks meet.
+PLACED_BY_DATA = {"shared_bins", "radix", "sample", "top_k", "uniform_grid"}
+PLACED_BY_DATA |= {f"{operation} block" for operation in ("sort", "argsort", "sort_pairs")}
+
+
+def bank_conflicts(entry, dtype, shape, flavour, device):
+    case = case_for(entry.operation, dtype, shape, flavour)
+    counters = case.counters(getattr(kernels, entry.operation), device, using=entry.name)
+    return sum(launch.bank_conflicts for launch in counters)
+
+
+@pytest.mark.parametrize(
+    ("operation", "dtype"),
+    [("matmul", "f4"), ("matmul", "f2"), ("attention", "f4"), ("convolution", "f4"), ("cholesky", "f4")],
+)
+def test_the_selected_entry_has_no_bank_conflicts(operation, dtype):
+    shape = SHAPES[operation][0]
+    with wp.open_device("software", "sm_86") as device:
+        assert bank_conflicts(kernels.select(operation, dtype, shape), dtype, shape, 0, device) == 0
+        assert bank_conflicts(kernels.entries("histogram")[0], "f4", SHAPES["histogram"][0], 0, device) > 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("entry", "dtype"),
+    [each for each in EVERY_DTYPE if each.values[1].kind not in "iu" or each.values[1].itemsize == 1],
+)
+def test_no_bank_conflicts(entry, dtype):
+    if {entry.name, entry.operation, f"{entry.operation} {entry.name}"} & PLACED_BY_DATA:
+        pytest.skip("the data decides")
+    with wp.open_device("software", "sm_86") as device:
+        for flavour, shape in enumerate(shapes_for(entry, dtype)):
+            assert bank_conflicts(entry, dtype, shape, flavour, device) == 0, shape

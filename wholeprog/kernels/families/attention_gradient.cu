@@ -6,7 +6,7 @@
 // owns queries and another owns keys, so that each of those sums stays within a block.
 #include "attention_tiles.cuh"
 
-// `tile_bytes` in attention.py gives the size of this.
+// `tile_bytes` in attention.py gives room for this.
 template <class Real, int DEPTH, int OTHERS> struct Tiles {
     Tile<Real, OWN_ROWS, DEPTH> own_for_scores, own_for_weights;  // q and dO, or k and v
     Tile<Real, OTHERS, DEPTH> others;

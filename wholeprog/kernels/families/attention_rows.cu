@@ -15,20 +15,22 @@ template <class Real, int DEPTH> struct alignas(16) State {
     Real sums[DEPTH], peak, weight;
 };
 
-template <class Real> struct Merged {
+// A running softmax of one column.
+template <class Real> struct Running {
     Real sum, peak, weight;
 };
 
-template <class Real, int DEPTH>
-INLINE Merged<Real> merge(const State<Real, DEPTH>* states, int count, int column) {
-    Merged<Real> merged = {0, LOWEST_FINITE<Real>, 0};
+// Merges state_at(i) for each i below `count`.
+template <class Real, class StateAt> INLINE Running<Real> merge(int count, StateAt state_at) {
+    Running<Real> merged = {0, LOWEST_FINITE<Real>, 0};
 #pragma unroll 4
-    for (int i = 0; i < count; i++) merged.peak = fmax(merged.peak, states[i].peak);
+    for (int i = 0; i < count; i++) merged.peak = fmax(merged.peak, state_at(i).peak);
 #pragma unroll 2
     for (int i = 0; i < count; i++) {
-        const Real factor = exp(states[i].peak - merged.peak);
-        merged.sum += factor * states[i].sums[column];
-        merged.weight += factor * states[i].weight;
+        const Running<Real> state = state_at(i);
+        const Real factor = exp(state.peak - merged.peak);
+        merged.sum += factor * state.sum;
+        merged.weight += factor * state.weight;
     }
     return merged;
 }
@@ -38,17 +40,17 @@ INLINE void attend(const Attention<T>& call, T* out, State<Real, DEPTH>* partial
     const Problem& problem = call.problem;
     constexpr int LANES = DEPTH / SLICE, GROUPS = THREADS / LANES, PACKS = SLICE / WIDTH;
     using Slice = Pack<Real, WIDTH>[PACKS];
-    __shared__ State<Real, DEPTH> states[GROUPS];
+    __shared__ Real all_sums[SLICE][THREADS + LANES], peaks[GROUPS], weights[GROUPS];  // padded for the banks
     const int group = threadIdx.x / LANES, member = threadIdx.x % LANES;
     const int query = blockIdx.x % problem.queries;
     const Head<T> head(call, blockIdx.x / problem.queries);
     const int begin = blockIdx.y * piece_length;
     const int end = min(begin + piece_length, head.end_for(query));
 
-    const auto column_of = [&](int pack) { return (pack * LANES + member) * WIDTH; };
+    const auto column_of = [](int pack, int lane) { return (pack * LANES + lane) * WIDTH; };
     const auto load_slice = [&](Slice& slice, const T* row, int size) {
 #pragma unroll
-        for (int p = 0; p < PACKS; p++) slice[p] = load_within<WIDTH, WIDTH>(row, column_of(p), size);
+        for (int p = 0; p < PACKS; p++) slice[p] = load_within<WIDTH, WIDTH>(row, column_of(p, member), size);
     };
 
     Slice own_query, sums = {};
@@ -90,11 +92,15 @@ INLINE void attend(const Attention<T>& call, T* out, State<Real, DEPTH>* partial
     }
 
 #pragma unroll
-    for (int p = 0; p < PACKS; p++) store<WIDTH>(states[group].sums + column_of(p), sums[p]);
-    if (member == 0) states[group].peak = peak, states[group].weight = weight;
+    for (int i = 0; i < SLICE; i++) all_sums[i][threadIdx.x] = sums[i / WIDTH][i % WIDTH];
+    if (member == 0) peaks[group] = peak, weights[group] = weight;
     __syncthreads();
-    for (int column = threadIdx.x; column < problem.value_depth; column += THREADS) {
-        const auto merged = merge(states, GROUPS, column);
+    for (int i = group; i < SLICE; i += GROUPS) {
+        const int column = column_of(i / WIDTH, member) + i % WIDTH;
+        if (column >= problem.value_depth) return;
+        const auto merged = merge<Real>(GROUPS, [&](int other) {
+            return Running<Real>{all_sums[i][other * LANES + member], peaks[other], weights[other]};
+        });
         if (partials) {
             auto& partial = partials[blockIdx.x * gridDim.y + blockIdx.y];
             partial.sums[column] = merged.sum;
@@ -128,7 +134,10 @@ INLINE void merge_pieces(const State<Wide<T>, DEPTH>* partials, T* out, const Pr
     if (threadIdx.x >= problem.value_depth) return;
     const unsigned head = blockIdx.x / problem.queries;
     const Rows<T> rows(out, layout, layout.out, head / problem.heads, head % problem.heads);
-    const auto merged = merge(partials + blockIdx.x * pieces, pieces, threadIdx.x);
+    const auto merged = merge<Wide<T>>(pieces, [&](int piece) {
+        const auto& state = partials[blockIdx.x * pieces + piece];
+        return Running<Wide<T>>{state.sums[threadIdx.x], state.peak, state.weight};
+    });
     rows[blockIdx.x % problem.queries][threadIdx.x] = T(merged.sum * inverse_weight(merged.weight));
 }
 

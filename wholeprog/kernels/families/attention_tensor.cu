@@ -20,13 +20,11 @@ INLINE void take_non_finite(Panel<T, DEPTH, KEYS, false>& values, Sums (&sums)[D
     // Adding one to an exponent of all ones carries into the sign.
     constexpr unsigned EXPONENTS = SAME<T, __half> ? 0x7c007c00u : 0x7f807f80u;
     constexpr unsigned ONES = SAME<T, __half> ? 0x04000400u : 0x00800080u, SIGNS = 0x80008000u;
-    constexpr int ACROSS = DEPTH / CHUNK;
     unsigned carries = 0;
 #pragma unroll
-    for (int done = 0; done < KEYS * ACROSS; done += THREADS) {
-        const int at = done + threadIdx.x;
-        const auto words =
-            pack_at<4>(reinterpret_cast<unsigned*>(&values.halves[at / ACROSS][at % ACROSS * CHUNK]));
+    for (int done = 0; done < KEYS * DEPTH / CHUNK; done += THREADS) {
+        const auto [key, column] = values.template row_and_column<CHUNK>(done + threadIdx.x);
+        const auto words = pack_at<4>(reinterpret_cast<unsigned*>(&values.halves[key][column]));
 #pragma unroll
         for (int i = 0; i < 4; i++) carries |= (words[i] & EXPONENTS) + ONES;
     }

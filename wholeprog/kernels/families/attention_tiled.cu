@@ -1,7 +1,7 @@
 // Attention for many queries, with a running softmax: no more than one tile of scores ever exists.
 #include "attention_tiles.cuh"
 
-// `tile_bytes` in attention.py gives the size of this.
+// `tile_bytes` in attention.py gives room for this.
 template <class Real, int DEPTH, int KEYS> struct Tiles {
     Tile<Real, OWN_ROWS, DEPTH> queries;
     Tile<Real, KEYS, DEPTH> keys_or_values;

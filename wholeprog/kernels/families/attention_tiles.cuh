@@ -11,7 +11,7 @@ constexpr int QUAD = 4;
 constexpr int OWN_ROWS = THREADS / LANES * QUAD;
 
 // The padding puts neighbouring rows in different banks.
-template <class Real, int ROWS, int COLUMNS> using Tile = Real[ROWS][COLUMNS + QUAD];
+template <class Real, int ROWS, int COLUMNS> using Tile = Real[ROWS][COLUMNS + FULL_PACK<Real>];
 
 INLINE int own_lane() { return threadIdx.x % LANES; }
 INLINE int own_row() { return threadIdx.x / LANES * QUAD; }
@@ -19,12 +19,12 @@ INLINE int own_row() { return threadIdx.x / LANES * QUAD; }
 // Fills a tile from row `first` on, with zeros past `rows` and `columns`.
 template <int WIDTH, class T, int ROWS, int PITCH>
 INLINE void fill_tile(Wide<T> (&tile)[ROWS][PITCH], Rows<const T> source, int first, int rows, int columns) {
-    constexpr int ACROSS = (PITCH - QUAD) / WIDTH;
+    constexpr int RUN = WIDTH > 1 ? FULL_PACK<Wide<T>> : 1, ACROSS = (PITCH - FULL_PACK<Wide<T>>) / RUN;
 #pragma unroll 4
     for (int done = 0; done < ROWS * ACROSS; done += THREADS) {
-        const int row = (done + threadIdx.x) / ACROSS, column = (done + threadIdx.x) % ACROSS * WIDTH;
+        const int row = (done + threadIdx.x) / ACROSS, column = (done + threadIdx.x) % ACROSS * RUN;
         const int available = first + row < rows ? columns : 0;
-        store<WIDTH>(&tile[row][column], load_within<WIDTH, WIDTH>(source[first + row], column, available));
+        store<RUN>(&tile[row][column], load_within<RUN, WIDTH>(source[first + row], column, available));
     }
 }
 
@@ -98,7 +98,8 @@ template <class Real> struct RunningSoftmax {
 
 // A thread's columns of its own rows' weighted sums.
 template <class Real, int DEPTH> struct WeightedSums {
-    static constexpr int COLUMNS = DEPTH / LANES, RUN = COLUMNS < QUAD ? COLUMNS : QUAD, RUNS = COLUMNS / RUN;
+    static constexpr int COLUMNS = DEPTH / LANES, RUN = COLUMNS < FULL_PACK<Real> ? COLUMNS : FULL_PACK<Real>,
+                         RUNS = COLUMNS / RUN;
     Pack<Real, RUN> sums[QUAD][RUNS] = {};
 
     static INLINE int column_of(int run) { return (run * LANES + own_lane()) * RUN; }

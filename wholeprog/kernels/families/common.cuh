@@ -61,6 +61,9 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
     INLINE const T& operator[](int i) const { return values[i]; }
 };
 
+// The values in 16 bytes. Neighbouring lanes that move longer packs of shared memory meet in its banks.
+template <class T> constexpr int FULL_PACK = 16 / sizeof(T);
+
 template <int N, class T> INLINE Pack<T, N>& pack_at(T* address) {
     return *reinterpret_cast<Pack<T, N>*>(address);
 }

@@ -14,7 +14,7 @@ constexpr int RESULTS_PITCH = TILE_N + 8;
 // Stores one step of COUNT neighbouring lines.
 template <int COUNT, class T, int TILE>
 INLINE void put_lines(Slab<T, TILE, DEPTH>& slab, int line, int step, const T* values) {
-    constexpr int RUN = COUNT < QUAD ? COUNT : QUAD;
+    constexpr int RUN = COUNT < FULL_PACK<T> ? COUNT : FULL_PACK<T>;
 #pragma unroll
     for (int first = 0; first < COUNT; first += RUN) {
         Pack<T, RUN> run;
@@ -42,7 +42,8 @@ template <class T, int TILE_M, bool ALONG_K, bool HALVES = sizeof(T) == 2> struc
 
     INLINE void multiply(Operands& operands) { tile.multiply(operands.dense, operands.image); }
     INLINE void spread(T (&results)[TILE_M][RESULTS_PITCH]) const {
-        tile.each(TILE_M, [&](int row, int column, auto quad) { store<QUAD>(&results[row][column], quad); });
+        tile.each(TILE_M,
+                  [&](int row, int column, auto run) { store<FULL_PACK<T>>(&results[row][column], run); });
     }
 };
 

@@ -13,7 +13,8 @@ __global__ void __launch_bounds__(THREADS)
     auto& lower = matrices[threadIdx.x / GROUP];
     const int group = blockIdx.x * (THREADS / GROUP) + threadIdx.x / GROUP, lane = threadIdx.x % GROUP;
     const int start = min(group, batch - 1) * n * n;
-    for (int row = lane; row < n; row++) lower[row][lane] = a[start + row * n + lane];
+    for (int row = 0; row < n; row++)
+        if (lane <= row) lower[row][lane] = a[start + row * n + lane];
     __syncwarp();
 
     int failure = 0;

@@ -9,15 +9,16 @@
 // is.
 template <class T, int TILE, int DEPTH, int THREADS, bool ALONG_K, int WIDTH> struct Slabs {
     using Shared = Slab<Wide<T>, TILE, DEPTH>;
-    static constexpr int QUADS_ACROSS = (ALONG_K ? DEPTH : TILE) / QUAD;
-    static constexpr int ROW_STEP = THREADS / QUADS_ACROSS;
-    static constexpr int FETCHES = TILE * DEPTH / QUAD / THREADS;
+    static constexpr int RUN = FULL_PACK<Wide<T>>;
+    static constexpr int RUNS_ACROSS = (ALONG_K ? DEPTH : TILE) / RUN;
+    static constexpr int ROW_STEP = THREADS / RUNS_ACROSS;
+    static constexpr int FETCHES = TILE * DEPTH / RUN / THREADS;
 
     // Rows and columns here are those of global memory.
-    const int row = threadIdx.x / QUADS_ACROSS, column = threadIdx.x % QUADS_ACROSS * QUAD;
+    const int row = threadIdx.x / RUNS_ACROSS, column = threadIdx.x % RUNS_ACROSS * RUN;
     const T* next;
     int pitch, lines_left;
-    Pack<Wide<T>, QUAD> fetched[FETCHES];
+    Pack<Wide<T>, RUN> fetched[FETCHES];
 
     INLINE Slabs(const T* matrix, int first_line, int lines, int k, int wanted_lines)
         : pitch(ALONG_K ? k : lines), lines_left(wanted_lines - first_line) {
@@ -30,7 +31,7 @@ template <class T, int TILE, int DEPTH, int THREADS, bool ALONG_K, int WIDTH> st
 #pragma unroll
         for (int i = 0; i < FETCHES; i++) {
             const int available = row + i * ROW_STEP < rows ? columns - column : 0;
-            fetched[i] = load_within<QUAD, WIDTH>(next + size_t(i * ROW_STEP) * pitch, 0, available);
+            fetched[i] = load_within<RUN, WIDTH>(next + size_t(i * ROW_STEP) * pitch, 0, available);
         }
         next += ALONG_K ? DEPTH : size_t(DEPTH) * pitch;
     }
@@ -40,16 +41,16 @@ template <class T, int TILE, int DEPTH, int THREADS, bool ALONG_K, int WIDTH> st
         for (int i = 0; i < FETCHES; i++) {
             if constexpr (ALONG_K) {
 #pragma unroll
-                for (int j = 0; j < QUAD; j++)
+                for (int j = 0; j < RUN; j++)
                     slab[column][j * Shared::PITCH + row + i * ROW_STEP] = fetched[i][j];
             } else {
-                pack_at<QUAD>(&slab[row + i * ROW_STEP][column]) = fetched[i];
+                pack_at<RUN>(&slab[row + i * ROW_STEP][column]) = fetched[i];
             }
         }
     }
 };
 
-// WIDTH is above 1 where every row of every operand is whole, aligned quads. Only the first `rows` rows of
+// WIDTH is above 1 where every row of every operand is whole, aligned fours. Only the first `rows` rows of
 // each matrix are computed.
 template <int TILE_M, int TILE_N, int DEPTH, int THREADS, bool TRANSPOSE_A, bool TRANSPOSE_B, int WIDTH,
           class A, class B, class Epilogue>
@@ -75,9 +76,9 @@ INLINE void multiply(const A* a, const B* b, const Product& product, int rows, c
         __syncthreads();
         sums.multiply(shared_a[buffer], shared_b[buffer]);
     }
-    sums.each(rows - tile.row, [&](int row, int column, auto quad) {
+    sums.each(rows - tile.row, [&](int row, int column, auto run) {
         const int start = (tile.matrix * product.m + tile.row + row) * product.n;
-        epilogue.template put<WIDTH>(start, tile.column + column, product.n, quad);
+        epilogue.template put<WIDTH>(start, tile.column + column, product.n, run);
     });
 }
 

@@ -59,7 +59,7 @@ template <class T, class Op, int WIDTH>
 __global__ void __launch_bounds__(THREADS)
     reduce_columns(const T* __restrict__ x, T* __restrict__ out, Wide<T>* __restrict__ partials, int results,
                    int length, int inner, int pieces, int piece_length) {
-    __shared__ Pack<Wide<T>, WIDTH> by_thread[THREADS];
+    __shared__ Wide<T> by_thread[WIDTH][THREADS];
     const int piece = blockIdx.x % pieces, thread = threadIdx.y * blockDim.x + threadIdx.x;
     const int result = (blockIdx.x / pieces * blockDim.x + threadIdx.x) * WIDTH;
     const int end = result < results ? min(length, (piece + 1) * piece_length) : 0;
@@ -70,9 +70,13 @@ __global__ void __launch_bounds__(THREADS)
     for (int row = piece * piece_length + threadIdx.y; row < end; row += blockDim.y)
         combine<Op>(totals, load<WIDTH>(column + row * inner));
     for (int half = THREADS / 2; half >= blockDim.x; half /= 2) {
-        if (half <= thread && thread < 2 * half) by_thread[thread] = totals;
+#pragma unroll
+        for (int i = 0; i < WIDTH; i++)
+            if (half <= thread && thread < 2 * half) by_thread[i][thread] = totals[i];
         __syncthreads();
-        if (thread < half) combine<Op>(totals, by_thread[thread + half]);
+#pragma unroll
+        for (int i = 0; i < WIDTH; i++)
+            if (thread < half) totals[i] = Op::apply(totals[i], by_thread[i][thread + half]);
     }
     if (threadIdx.y != 0 || result >= results) return;
     if (!partials) return store<WIDTH>(out + result, totals);

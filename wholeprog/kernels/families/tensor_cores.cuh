@@ -51,14 +51,21 @@ template <class T, int LINES, int DEPTH, bool ALONG_K> struct alignas(16) Panel 
     static constexpr int ROWS = ALONG_K ? LINES : DEPTH, COLUMNS = ALONG_K ? DEPTH : LINES;
     T halves[ROWS][COLUMNS + CHUNK];  // the padding puts eight rows in different banks
 
+    // Where the run of WIDTH halves with this index lies. Eight lanes move their chunks together. Where those
+    // make two rows, the rows are taken four apart, so that they lie in different banks.
+    template <int WIDTH> static INLINE int2 row_and_column(unsigned index) {
+        constexpr int ACROSS = COLUMNS / WIDTH;
+        const unsigned row = index / ACROSS, spread = row / 8 * 8 + row % 2 * 4 + row % 8 / 2;
+        return {int(ACROSS == 4 ? spread : row), int(index % ACROSS * WIDTH)};
+    }
+
     // Starts to copy from `corner`, with zeros past `lines` and `depth`. WIDTH is CHUNK where rows are whole,
     // aligned chunks, and otherwise 1.
     template <int THREADS, int WIDTH> INLINE void copy(const T* corner, int pitch, int lines, int depth) {
-        constexpr int ACROSS = COLUMNS / WIDTH;
         const int rows = ALONG_K ? lines : depth, columns = ALONG_K ? depth : lines;
 #pragma unroll(WIDTH > 1 ? ROWS : 8)
-        for (int first = 0; first < ROWS * ACROSS; first += THREADS) {
-            const int row = (first + threadIdx.x) / ACROSS, column = (first + threadIdx.x) % ACROSS * WIDTH;
+        for (int first = 0; first < ROWS * COLUMNS / WIDTH; first += THREADS) {
+            const auto [row, column] = row_and_column<WIDTH>(first + threadIdx.x);
             const bool inside = row < rows && column < columns;
             const T* source = corner + (inside ? row * pitch + column : 0);
             if constexpr (WIDTH > 1) {
