@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from wholeprog.errors import PlanError
+from wholeprog.errors import FileError, PlanError
 
 ELF_MAGIC = b"\x7fELF"
 
@@ -23,7 +23,7 @@ _DATA_TYPES = (1, 13)  # STT_OBJECT, and STT_CUDA_OBJECT
 _STO_CUDA_ENTRY = 0x10
 
 
-class DamagedCubin(PlanError):
+class DamagedCubin(FileError):
     """No kernel of the file can be trusted."""
 
 
@@ -103,11 +103,11 @@ def read_elf(data: bytes) -> Elf:
     from elftools.elf.elffile import ELFFile
 
     if not ELF_MAGIC.startswith(data[:4]):
-        raise PlanError(f"not a cubin: it starts with {data[:8]!r}, and a cubin is an ELF file")
+        raise FileError(f"not a cubin: it starts with {data[:8]!r}, and a cubin is an ELF file")
     if len(data) < _HEADER_BYTES:
         raise damaged(f"it has {len(data)} bytes, and an ELF header alone takes {_HEADER_BYTES}")
     if data[4:6] != _LITTLE_ENDIAN_64:
-        raise PlanError("not a cubin: the ELF file is not 64-bit and little-endian")
+        raise FileError("not a cubin: the ELF file is not 64-bit and little-endian")
     try:
         file = ELFFile(io.BytesIO(data))
         _check_header(file.header, len(data))

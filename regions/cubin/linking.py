@@ -37,7 +37,7 @@ _CALLS = (0x3A, 0x4B)
 
 
 @dataclass(frozen=True)
-class Function:
+class TextSection:
     """A text section: a kernel or a function that is compiled apart, with the subroutines private to it."""
 
     section: ElfSection
@@ -58,11 +58,11 @@ class Linked:
     """
 
     code: bytes
-    parts: list[tuple[int, Function]]
+    parts: list[tuple[int, TextSection]]
     appended: Appended | None
 
 
-class Linker:
+class CubinLinker:
     """Links the kernels of one cubin.
 
     Data that kernels share may hold function pointers, so a pointer has to mean the same to them all. It is
@@ -84,11 +84,11 @@ class Linker:
         addressed = [each for each in in_code if elf.section_of(each.symbol).name in MODULE_SECTIONS]
         self.data = ModuleData(elf, self._pointers, addressed)
 
-    def _function(self, section: ElfSection) -> Function:
+    def _function(self, section: ElfSection) -> TextSection:
         if not section.data or len(section.data) % INSTRUCTION_BYTES:
             raise damaged(f"{section.name} has {len(section.data):,} bytes of code")
         info = Records(self._elf.contents(f".nv.info.{section.name.removeprefix(_TEXT)}"))
-        return Function(section, info, list(self._elf.relocations(section)))
+        return TextSection(section, info, list(self._elf.relocations(section)))
 
     def _is_function_pointer(self, relocation: ElfRelocation) -> bool:
         """An address in code with an addend is a return address."""
@@ -96,7 +96,7 @@ class Linker:
         is_function = symbol.section in self._functions and not symbol.is_kernel
         return is_function and relocation.kind not in _CALLS and not relocation.addend
 
-    def _with_callees(self, numbers: Iterable[int]) -> list[Function]:
+    def _with_callees(self, numbers: Iterable[int]) -> list[TextSection]:
         found = list(dict.fromkeys(numbers))
         seen = set(found)
         for number in found:
@@ -130,13 +130,13 @@ class Linker:
         appended = supply_imports(code, calls) if calls else None
         return Linked(bytes(code), parts, appended)
 
-    def _calls_through_pointer(self, function: Function) -> bool:
+    def _calls_through_pointer(self, function: TextSection) -> bool:
         if not function.relocations:  # a call would have left one, for its return address
             return False
         calls = decode_only(function.section.data, self._target, "CALL")
         return any(is_absolute(call) and "a" in call.operands for _, call in calls)
 
-    def _import_calls(self, code: PatchedCode, start: int, function: Function) -> Iterator[ImportCall]:
+    def _import_calls(self, code: PatchedCode, start: int, function: TextSection) -> Iterator[ImportCall]:
         """A call names its import by a relocation, or else goes through a register loaded from bank 4."""
         externs = (self._elf.symbol(number).name for number in function.info.words(Attribute.EXTERNS))
         candidates = tuple(sorted(set(filter(None, map(import_named, externs)))))
@@ -152,7 +152,7 @@ class Linker:
             yield ImportCall(start + offset, callees)
 
     def _make_relative(
-        self, code: PatchedCode, start: int, function: Function, kernel: Function, imports: set[int]
+        self, code: PatchedCode, start: int, function: TextSection, kernel: TextSection, imports: set[int]
     ) -> None:
         """Return addresses count from the kernel's start, and function pointers from its end.
 
@@ -170,7 +170,7 @@ class Linker:
             elif is_absolute(instruction) and "a" in instruction.operands and at not in imports:
                 code.make_relative(at, 0 if instruction.opcode == "RET" else kernel.size - FUNCTION_ALIGNMENT)
 
-    def _refuse_undefined(self, functions: list[Function]) -> None:
+    def _refuse_undefined(self, functions: list[TextSection]) -> None:
         needed: list[ElfSymbol] = []
         for function in functions:
             needed += map(self._elf.symbol, function.info.words(Attribute.EXTERNS))
@@ -202,7 +202,7 @@ class Linker:
             )
 
 
-def _offsets(functions: list[Function], start: int) -> dict[int, int]:
+def _offsets(functions: list[TextSection], start: int) -> dict[int, int]:
     """By section number, where each function lies when they follow one another."""
     offsets = {}
     for function in functions:
@@ -211,7 +211,7 @@ def _offsets(functions: list[Function], start: int) -> dict[int, int]:
     return offsets
 
 
-def _instruction_at(function: Function, offset: int) -> int:
+def _instruction_at(function: TextSection, offset: int) -> int:
     """A checked offset. Code never ends with a call or a move, so another instruction follows."""
     if offset % INSTRUCTION_BYTES or offset + INSTRUCTION_BYTES >= len(function.section.data):
         raise damaged(f"{function.section.name} has no instruction to patch at {offset:#x}")

@@ -14,7 +14,7 @@ from wholeprog.regions.cubin.attributes import COMPAT_ACCELERATOR_TARGET, Attrib
 from wholeprog.regions.cubin.elf import DamagedCubin, Elf, ElfSymbol, damaged, read_elf
 from wholeprog.regions.cubin.imports import Appended
 from wholeprog.regions.cubin.lines import Line, read_lines
-from wholeprog.regions.cubin.linking import Function, Linked, Linker
+from wholeprog.regions.cubin.linking import CubinLinker, Linked, TextSection
 from wholeprog.regions.cubin.mangling import signature_of, with_types
 from wholeprog.regions.cubin.routines import ROUTINE_REGISTERS
 from wholeprog.regions.cubin.stack import stack_bytes
@@ -122,7 +122,7 @@ class _Reader:
         self.elf = elf
         self.target = target
         self.extra_stack = extra_stack
-        self.linker = Linker(elf, target)
+        self.linker = CubinLinker(elf, target)
         self.lines = read_lines(elf)
         info = Records(elf.contents(".nv.info"))
         self.registers = info.by_symbol(Attribute.REGCOUNT)
@@ -223,7 +223,7 @@ def _parameters(info: Records, target: Target) -> tuple[Parameter, ...]:
     return tuple(parameters)
 
 
-def _barriers(function: Function) -> int:
+def _barriers(function: TextSection) -> int:
     """Older toolkits keep the count in the section's flags."""
     return max(1, function.section.flags >> 20 & 0x1F, *function.info.words(Attribute.NUM_BARRIERS))
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from string import ascii_lowercase
 
+from wholeprog.dtypes import DType
 from wholeprog.encoding.targets import Target
 from wholeprog.regions import output
 
@@ -18,6 +19,10 @@ FAILURE_REGISTER = "R9"  # It is free in a call of `__assertfail`, whose line nu
 ROUTINE_REGISTERS = 24  # what any caller has, with the return address in R20 and R21
 
 _STAR = 1 << len(ascii_lowercase)
+
+
+def _offsets(record: DType) -> dict[str, int]:
+    return {name: place[1] for name, place in dict(record.fields or {}).items()}
 
 
 def _letters(letters: str) -> int:
@@ -68,7 +73,7 @@ def printf_text(target: Target) -> str:
     so far, R8 and R9 point to the next, R12 is the character, and R13 is the precision or -1. P6 is set on
     the second pass, P5 until the format ends, P4 inside a conversion and P3 after a wide length.
     """
-    header, dropped = output.RING_HEADER.itemsize, output.RING_HEADER.fields["dropped"][1]  # type: ignore[index]
+    header, dropped = output.RING_HEADER.itemsize, _offsets(output.RING_HEADER)["dropped"]
     return f"""
     {PRINTF}:
         MOV R8, R4
@@ -203,8 +208,8 @@ def printf_text(target: Target) -> str:
 
 def record_failure_text(target: Target) -> str:
     """Logs `__assertfail`'s arguments, the thread's place, and the `Failure` that is in R9."""
-    size, fields = output.FAILURE_RECORD.itemsize, output.FAILURE_RECORD.fields or {}
-    at = {name: size + place[1] for name, place in fields.items()}
+    size = output.FAILURE_RECORD.itemsize
+    at = {name: size + offset for name, offset in _offsets(output.FAILURE_RECORD).items()}
     places = "".join(
         f"""
         S2R R0, SR_{register}.{axis}

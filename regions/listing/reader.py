@@ -12,7 +12,7 @@ from wholeprog.encoding import sass
 from wholeprog.encoding.sass.instruction import Instruction
 from wholeprog.encoding.sass.operands import Constant, Label
 from wholeprog.encoding.targets import MAX_BANK_BYTES, TARGETS, Target, find_target, round_up
-from wholeprog.errors import PlanError
+from wholeprog.errors import PlanError, SassError
 from wholeprog.regions.kernel import CODE, Parameter, Section
 from wholeprog.regions.listing.data import DATA_DIRECTIVES, SectionReader
 from wholeprog.regions.listing.syntax import (
@@ -67,7 +67,7 @@ def read_sass(
             reader.read(statement)
         return reader.finished()
     except PlanError as error:
-        raise PlanError(f"{file}: {error}") from error
+        raise SassError(f"{file}: {error}") from error
 
 
 def _target_named(name: str) -> Target:

@@ -20,7 +20,7 @@ from wholeprog.image.dependencies import Dependencies
 from wholeprog.image.description import SIZE_LIMIT
 from wholeprog.image.diff import differences
 from wholeprog.image.drawing import dot_text
-from wholeprog.image.dump import Dump, Entry
+from wholeprog.image.dump import DecodedValue, Dump
 from wholeprog.image.image import Image
 from wholeprog.image.stages import StageReader
 
@@ -257,7 +257,7 @@ def _print_lines(title: str, lines: Iterable[str]) -> None:
         print(f"  {title}", *shown, sep="\n")
 
 
-def _records(entries: Iterable[Entry]) -> list[dict[str, Any]]:
+def _records(entries: Iterable[DecodedValue]) -> list[dict[str, Any]]:
     return [vars(entry) for entry in entries]
 
 

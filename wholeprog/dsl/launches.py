@@ -19,13 +19,13 @@ from wholeprog.dsl.arguments import (
 )
 from wholeprog.dsl.buffers import Buffer, Promise, View
 from wholeprog.dsl.schedule import Mention, Schedule
+from wholeprog.dtypes import DType
 from wholeprog.encoding.targets import MAX_BLOCK, MAX_GRID, Target
 from wholeprog.errors import PlanError, PlanWarning
 from wholeprog.plan.effects import Use
 from wholeprog.plan.expressions import Expression
 from wholeprog.plan.templates import checked_extents, checked_grid, checked_grouping
 from wholeprog.plan.trees import checked_parts
-from wholeprog.plan.values import DType
 from wholeprog.regions.kernel import KernelImage, Parameter
 from wholeprog.validation import checked_identity, checked_integer
 

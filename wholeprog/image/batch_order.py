@@ -21,14 +21,14 @@ GATE_KERNELS, RESIZE_KERNEL = "wholeprog_gate", "wholeprog_resize"
 _NAMED_LAUNCHES = 3
 
 
-class Slot(NamedTuple):
+class RunPlace(NamedTuple):
     """When a launch runs: its stage, its chain of that stage, and its place in the chain."""
 
     stage: int
     chain: int
     place: int
 
-    def follows(self, other: Slot) -> bool:
+    def follows(self, other: RunPlace) -> bool:
         return self.stage > other.stage or (self[:2] == other[:2] and self.place > other.place)
 
 
@@ -58,13 +58,13 @@ class BatchOrder:
         return launched == self.written
 
     @cached_property
-    def slots(self) -> list[Slot]:
+    def slots(self) -> list[RunPlace]:
         """By position. It needs a batch that launches what is listed."""
-        found: dict[int, list[Slot]] = defaultdict(list)
+        found: dict[int, list[RunPlace]] = defaultdict(list)
         for number, stage in reversed(list(enumerate(self.stages))):
             for chain, ordinals in enumerate(stage.chains):
                 for place, ordinal in enumerate(ordinals):
-                    found[ordinal].append(Slot(number, chain, place))
+                    found[ordinal].append(RunPlace(number, chain, place))
         return [found[ordinal].pop() for ordinal in self.written]
 
     def dependencies(self) -> Iterator[Dependency]:
@@ -83,7 +83,7 @@ class BatchOrder:
 
     def kernel_name(self, ordinal: int) -> str:
         description = self.description
-        return description.kernels[description.labels[description.label_numbers()[ordinal]].kernel].name
+        return description.kernels[description.labels[int(description.label_numbers()[ordinal])].kernel].name
 
     def reason_for_wait(self, number: int) -> str:
         """Why the launches of the next stage do not start until those of this one have ended."""

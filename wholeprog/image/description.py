@@ -22,7 +22,7 @@ from wholeprog.image.symbols import (
     AnchoredSites,
     BatchSymbol,
     KernelSymbol,
-    Label,
+    LaunchLabel,
     Residency,
     Role,
     ScalarSites,
@@ -83,7 +83,7 @@ class Description:
     anchored_sites: tuple[AnchoredSites, ...]
     scalar_sites: tuple[ScalarSites, ...]
     kernels: tuple[KernelSymbol, ...]
-    labels: tuple[Label, ...]
+    labels: tuple[LaunchLabel, ...]
     label_recipe: Recipe
     batches: tuple[BatchSymbol, ...]
     passes: int
@@ -140,7 +140,7 @@ class Description:
         numbers.flags.writeable = False
         return numbers
 
-    def label_of(self, ordinal: int) -> Label:
+    def label_of(self, ordinal: int) -> LaunchLabel:
         return self.labels[_number_at(self.label_recipe, ordinal)]
 
     def effects_of(self, ordinal: int) -> Effects | None:

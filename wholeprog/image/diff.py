@@ -10,7 +10,7 @@ import numpy as np
 
 from wholeprog.cache import cache_key
 from wholeprog.encoding.targets import INSTRUCTION_BYTES
-from wholeprog.image.dump import Dump, Entry
+from wholeprog.image.dump import DecodedValue, Dump
 from wholeprog.image.image import Image
 from wholeprog.image.symbols import TableName
 
@@ -152,11 +152,11 @@ def _entry_facts(dump: Dump, index: int) -> dict[str, str]:
     return {"GPFIFO address": f"{address:#x}", "GPFIFO size": f"{size} bytes"}
 
 
-def _text(entry: Entry) -> str:
+def _text(entry: DecodedValue) -> str:
     return f"{entry.value:#x}" + (f" ({entry.meaning})" if entry.meaning else "")
 
 
-def _texts(entries: Iterable[Entry]) -> dict[str, str]:
+def _texts(entries: Iterable[DecodedValue]) -> dict[str, str]:
     return {entry.name: _text(entry) for entry in entries}
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -33,7 +34,7 @@ _NAMED_VALUES = {"PCAS_ACTION": methods.PcasAction, "OPERATION": methods.Semapho
 
 
 @dataclass(frozen=True)
-class Span:
+class MemorySpan:
     """A range of device addresses. `kind` is "table", "device", or a storage's role in lower case."""
 
     name: str
@@ -44,7 +45,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Entry:
+class DecodedValue:
     """One decoded value. `offset` is in bytes, within its QMD, bank 0, segment or kernel."""
 
     offset: int
@@ -61,28 +62,30 @@ class Dump:
         self._anchors, self._version = image.description.anchors, qmd_version(image.target)
 
     @cached_property
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[MemorySpan]:
         """The memory map, by address."""
         description, target = self._description, self.image.target
         local = local_backing_bytes(target, description.local_bytes, self._anchors[Anchor.SM_COUNT] // 2)
         spans = [
-            Span(name.name.lower(), "table", self._anchors[Anchor[name.name]], description.recipes[name].size)
+            MemorySpan(
+                name.name.lower(), "table", self._anchors[Anchor[name.name]], description.recipes[name].size
+            )
             for name in (TableName.PROGRAM, TableName.QMD, TableName.PUSHBUFFER)
         ]
         spans.append(
-            Span("semaphores", "device", self._anchors[Anchor.SEMAPHORES], description.semaphore_bytes)
+            MemorySpan("semaphores", "device", self._anchors[Anchor.SEMAPHORES], description.semaphore_bytes)
         )
         if local:
-            spans.append(Span("local memory", "device", self._anchors[Anchor.LOCAL_MEMORY], local))
+            spans.append(MemorySpan("local memory", "device", self._anchors[Anchor.LOCAL_MEMORY], local))
         spans += [
-            Span(
+            MemorySpan(
                 each.name, each.role.name.lower(), each.address, each.size, f"{each.dtype}{list(each.shape)}"
             )
             for each in description.storages
         ]
         return sorted(spans, key=lambda span: (span.address, span.size))
 
-    def span_at(self, address: int) -> Span | None:
+    def span_at(self, address: int) -> MemorySpan | None:
         """The span that holds an address, or that ends at it."""
         position = bisect_right(self.spans, address, key=lambda span: span.address)
         span = self.spans[position - 1] if position else None
@@ -109,7 +112,7 @@ class Dump:
     def qmd_bytes(self, ordinal: int) -> memoryview:
         return self.image.qmd[ordinal * self._version.slot : (ordinal + 1) * self._version.slot]
 
-    def qmd(self, ordinal: int) -> list[Entry]:
+    def qmd(self, ordinal: int) -> list[DecodedValue]:
         """Every field, zeros too, under NVIDIA's names."""
         record = self.qmd_bytes(ordinal)
         word = int.from_bytes(record, "little")
@@ -127,7 +130,7 @@ class Dump:
             if added := runtime.get(field.low // 8):
                 meanings[field.name] = f"{field.decode(word)} + {added}, at run time"
         entries = [
-            Entry(
+            DecodedValue(
                 self._version.layout[name].low // 8,
                 name,
                 value,
@@ -138,7 +141,7 @@ class Dump:
             for name, value in qmd_fields(record, self.image.target).items()
         ]
         if stray := word & ~self._version.layout.mask:
-            entries.append(Entry(0, "bits of no field", stray))
+            entries.append(DecodedValue(0, "bits of no field", stray))
         return entries
 
     def block_place(self, ordinal: int) -> tuple[TableName, int, int] | None:
@@ -160,7 +163,7 @@ class Dump:
         name, offset, size = place
         return self.image.table(name)[offset : offset + size].tobytes()
 
-    def block(self, ordinal: int) -> list[Entry]:
+    def block(self, ordinal: int) -> list[DecodedValue]:
         """The header's members, the kernel's parameters, and any other word that is not zero."""
         data, place = self.block_bytes(ordinal), self.block_place(ordinal)
         runtime = self._runtime_words(*place) if place else {}
@@ -174,13 +177,13 @@ class Dump:
                     meaning = (
                         f"{meaning or value} + {added}, at run time" if value else f"{added}, at run time"
                     )
-            entries.append(Entry(parameter.offset, parameter.name or "", value, meaning))
+            entries.append(DecodedValue(parameter.offset, parameter.name or "", value, meaning))
         for offset in range(0, len(data), 8):
             if (value := int.from_bytes(unnamed[offset : offset + 8], "little")) or (
                 offset in runtime and not any(0 <= offset - each.offset < 8 for each in entries)
             ):
                 entries.append(
-                    Entry(
+                    DecodedValue(
                         offset, f"word {offset:#x}", value, self.place(value) if self.span_at(value) else ""
                     )
                 )
@@ -278,7 +281,9 @@ class Dump:
         passes = {index: Sum(number) for index, number in passes_at(effects.repeats, ordinal).items()}
         found = ["may touch anything"] * effects.anything
         for access in effects.accesses:
-            start = access.start if isinstance(access.start, int) else access.start.substituted(passes)
+            start = access.start
+            with suppress(PlanError):  # A damaged one may divide by zero.
+                start = start if isinstance(start, int) else start.substituted(passes)
             storage = self._description.storages[access.storage]
             part = "all" if access.size == storage.size else f"{access.size:,} bytes from {start}"
             whose = (
@@ -289,7 +294,7 @@ class Dump:
             found.append(f"{str(access.use.name).lower()} {part} of {storage.name}{whose}")
         return found
 
-    def segment(self, index: int) -> Iterator[Entry]:
+    def segment(self, index: int) -> Iterator[DecodedValue]:
         """Each data word of a GPFIFO entry's segment, under its method's name."""
         data, previous = self.segment_bytes(index), 0
         try:
@@ -299,10 +304,10 @@ class Dump:
                 if method and write.subchannel != method.subchannel:
                     name += f" on subchannel {write.subchannel}"
                 meaning = self._method_text(method, write.data, previous) if method else ""
-                yield Entry(_WORD * write.position, name, write.data, meaning)
+                yield DecodedValue(_WORD * write.position, name, write.data, meaning)
                 previous = write.data
         except PlanError as error:
-            yield Entry(len(data), "undecodable", 0, str(error))
+            yield DecodedValue(len(data), "undecodable", 0, str(error))
 
     def _method_text(self, method: methods.Method, data: int, previous: int) -> str:
         if method is methods.SEND_PCAS_A:
@@ -339,14 +344,14 @@ class Dump:
             branch_targets=kernel.branch_targets,
         )
 
-    def instruction(self, kernel: KernelSymbol, offset: int) -> Entry:
+    def instruction(self, kernel: KernelSymbol, offset: int) -> DecodedValue:
         word = bytes(self.code_bytes(kernel)[offset : offset + INSTRUCTION_BYTES])
         try:
             instruction = decode(int.from_bytes(word, "little"), self.image.target, offset)
             text = format_instruction(instruction, self.image.target, offset=offset)
         except PlanError:
             text = ""
-        return Entry(offset, f"instruction {offset:#06x}", int.from_bytes(word, "little"), text)
+        return DecodedValue(offset, f"instruction {offset:#06x}", int.from_bytes(word, "little"), text)
 
 
 def _offsets_within(words: ScalarSites | ComputedSites, table: TableName, low: int, high: int) -> list[int]:

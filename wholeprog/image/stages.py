@@ -35,7 +35,7 @@ class Turn(Enum):
 
 
 @dataclass(slots=True)
-class Stage:
+class LaunchStage:
     """Launches that may be on the GPU together. Those of one chain run in order.
 
     Attributes:
@@ -70,16 +70,16 @@ class StageReader:
             getattr(methods, image.target.host_wait).offset: Turn.HOST_WAIT,
         }
 
-    def stages(self, number: int, most: float = inf) -> Iterator[Stage]:
+    def stages(self, number: int, most: float = inf) -> Iterator[LaunchStage]:
         """Those of one batch, up to about `most` launches. A loop that replays its entries is read once."""
-        stage = Stage()
+        stage = LaunchStage()
         for event in self._events(*self.description.feed_of(number)):
             if isinstance(event, list):
                 if (most := most - len(event)) < 0 and stage.chains:
                     break
                 if stage.waited:
                     yield stage
-                    stage = Stage()
+                    stage = LaunchStage()
                 stage.chains.append(event)
             elif event is None:
                 stage.waited = bool(stage.chains)

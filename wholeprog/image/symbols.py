@@ -149,7 +149,7 @@ class KernelSymbol:
     branch_targets: tuple[tuple[int, tuple[int, ...]], ...]
 
 
-class Label(NamedTuple):
+class LaunchLabel(NamedTuple):
     """What a launch is called, its region's identity, and its index among the image's kernels."""
 
     source: str

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from wholeprog.encoding import targets
 from wholeprog.encoding.bank0 import header_offsets
 from wholeprog.errors import PlanError
+from wholeprog.image.control import ComputedSites
 from wholeprog.image.dump import Dump
 from wholeprog.image.image import Image
 from wholeprog.image.sites import Offsets
-from wholeprog.image.symbols import Anchor, Role, TableName
+from wholeprog.image.symbols import Anchor, Role, ScalarSites, TableName
 from wholeprog.image.verify_batches import batch_problems
 from wholeprog.qmd.codec import CLUSTER_FIELDS
 from wholeprog.qmd.versions import BANK_COUNT, QMD_ALIGNMENT, qmd_version
@@ -249,12 +250,8 @@ class _Launches:
     def _pointers(self) -> Iterator[Problem]:
         """Words that are pointers by type, or that relocate. Bounds cover those that scalars move."""
         description, kinds = self._description, {role.name.lower() for role in Role}
-        moving = self._site_addresses(
-            [
-                (each.table, each.sites.offsets())
-                for each in (*description.scalar_sites, *description.computed_sites)
-            ]
-        )
+        added: list[ScalarSites | ComputedSites] = [*description.scalar_sites, *description.computed_sites]
+        moving = self._site_addresses([(each.table, each.sites.offsets()) for each in added])
         relocating = self._site_addresses(
             [
                 (each.table, each.sites.offsets())

@@ -19,9 +19,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from wholeprog.dtypes import DType, integer_range
 from wholeprog.errors import PlanError
 from wholeprog.plan.declarations import ScalarDeclaration, Terms
-from wholeprog.plan.values import DType, converted, integer_range
+from wholeprog.plan.values import converted
 
 Bounds = tuple[int, int]
 Values = NDArray[Any]
@@ -323,11 +324,10 @@ def combined(symbol: str, left: Sum, right: Sum) -> Sum:
 
 
 def looked_up(entries: Entries, position: Sum) -> Sum:
-    return (
-        Sum(0, {Lookup(entries, position): 1})
-        if position.terms
-        else Sum(int(entries.values[position.constant]))
-    )
+    """A position outside the table takes the nearest entry, as it does when it is evaluated."""
+    if position.terms:
+        return Sum(0, {Lookup(entries, position): 1})
+    return Sum(int(entries.values[min(max(position.constant, 0), len(entries.values) - 1)]))
 
 
 def passes_that_run(indices: Iterable[Index], scalars: Mapping[str, int]) -> dict[Index, Values]:

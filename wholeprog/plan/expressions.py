@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
+from wholeprog.dtypes import DType, checked_dtype, is_float, is_integer
 from wholeprog.errors import PlanError, PlanWarning
 from wholeprog.plan.algebra import Entries, Index, Sum, Values, combined, looked_up
 from wholeprog.plan.declarations import ScalarBound, ScalarDeclaration
-from wholeprog.plan.values import DType, as_array, checked_dtype, is_float, is_integer
+from wholeprog.plan.values import as_array
 from wholeprog.validation import checked_integer
 
 

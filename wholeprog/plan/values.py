@@ -11,11 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wholeprog.dlpack import host_array
-from wholeprog.dtypes import DType as DType
-from wholeprog.dtypes import checked_dtype as checked_dtype
-from wholeprog.dtypes import integer_range as integer_range
-from wholeprog.dtypes import is_float as is_float
-from wholeprog.dtypes import is_integer as is_integer
+from wholeprog.dtypes import DType, integer_range, is_float, is_integer
 from wholeprog.errors import PlanError
 
 

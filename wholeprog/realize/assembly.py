@@ -10,7 +10,7 @@ from wholeprog.image.effects import ForkSymbol
 from wholeprog.image.image import Image
 from wholeprog.image.recipe import Recipe, Zeros, literal
 from wholeprog.image.sites import Offsets
-from wholeprog.image.symbols import Anchor, Label, TableName
+from wholeprog.image.symbols import Anchor, LaunchLabel, TableName
 from wholeprog.plan.plan import TypedPlan
 from wholeprog.plan.trees import collector_paused
 from wholeprog.realize.blocks import ParameterBlocks
@@ -107,7 +107,7 @@ def _description(
     )
 
 
-def _labels(geometry: Geometry) -> tuple[tuple[Label, ...], Recipe]:
+def _labels(geometry: Geometry) -> tuple[tuple[LaunchLabel, ...], Recipe]:
     launches = geometry.launches
     kernel_numbers = {kernel: number for number, kernel in enumerate(geometry.code.offsets)}
     sources, source_numbers = launches.numbered_by("source")
@@ -117,7 +117,7 @@ def _labels(geometry: Geometry) -> tuple[tuple[Label, ...], Recipe]:
         (source_numbers * len(regions) + region_numbers[launches.kind_numbers]).tolist()
     )
     found = ((sources[pair // len(regions)], regions[pair % len(regions)]) for pair in pairs)
-    labels = tuple(Label(source, region.identity, kernels[region]) for source, region in found)
+    labels = tuple(LaunchLabel(source, region.identity, kernels[region]) for source, region in found)
     return labels, _numbers_recipe(launches, numbers)
 
 

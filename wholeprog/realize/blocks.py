@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
+from wholeprog.dtypes import DType, is_integer
 from wholeprog.encoding.bank0 import header_bytes, header_offsets
 from wholeprog.errors import PlanError
 from wholeprog.image.recipe import Edit, Excerpt, Recipe, Shift, delta
@@ -16,7 +17,6 @@ from wholeprog.image.symbols import Anchor, AnchoredSites, ScalarSites
 from wholeprog.plan.launches import Repeat
 from wholeprog.plan.parameters import WORD_BYTES, RuntimeWord
 from wholeprog.plan.templates import LaunchTemplate
-from wholeprog.plan.values import DType, is_integer
 from wholeprog.realize.adjustments import LoopEdits
 from wholeprog.realize.code import banks_of
 from wholeprog.realize.launches import BLOCK_ALIGNMENT, Kind
