@@ -137,7 +137,9 @@ class Backlog:
             if self.recorder:
                 self.recorder.settle()
             self.finished = number
-            self._staged_bytes *= bool(self._waiting)
+            if not self._waiting:
+                self._staged_bytes = 0
+                self._excuse_host()
         except DeviceFault as fault:
             self._fail(_FAULT_STATUSES.get(fault.kind, Status.LaunchFailure), str(fault))
         except CudaError as error:
@@ -165,6 +167,12 @@ class Backlog:
             finally:
                 self._lock.acquire()
                 self._host_call_started = 0.0
+                self._excuse_host()
+
+    def _excuse_host(self) -> None:
+        """A host function is ordered with the work that waits, and a quiet host may be polling a flag."""
+        if self.engine.host_races:
+            self.engine.host_races.forget()
 
     def _fail(self, status: Status, message: str) -> None:
         self._reporter.finding(message)
@@ -189,7 +197,9 @@ class Backlog:
                 seen = self._issued
                 if self._wanted <= self.finished or self.sticky:
                     notified = self._demand.wait(_QUIET_SECONDS)
-                    self._wanted = seen if not notified and seen == self._issued else self._wanted
+                    if not notified and seen == self._issued and not self._running:
+                        self._wanted = seen
+                        self._excuse_host()
                 try:
                     self.finish(self._wanted)
                 except CudaError:

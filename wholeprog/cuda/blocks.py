@@ -6,12 +6,15 @@ from bisect import bisect_right, insort
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import lru_cache
 from typing import NamedTuple
 
 from wholeprog.cuda.abi import CudaError, Status
 from wholeprog.device import GRANULE, USER_ADDRESSES, Memory, Usage
 from wholeprog.encoding.targets import round_up
 from wholeprog.errors import DeviceError
+from wholeprog.regions.cubin.data import ADDRESS_BYTES
+from wholeprog.regions.kernel import KernelImage
 from wholeprog.runtime.device import Device
 from wholeprog.runtime.memory import Allocation, Request
 
@@ -90,6 +93,11 @@ class Block:
         return ", ".join(name for name, _, _ in self.variables[:3]) or self.name
 
     @property
+    def is_shared(self) -> bool:
+        """Whether the program and the device use the very same pages."""
+        return self.host_address == self.address
+
+    @property
     def memory(self) -> Memory:
         assert self.allocation and self.allocation.memory
         return self.allocation.memory
@@ -163,6 +171,15 @@ class BlockTable:
                 return block, address - start
         return None
 
+    def pointees(self, kernel: KernelImage, arguments: bytes) -> dict[int, Block]:
+        """By offset, the block that each aligned word of a launch's arguments points into, or just past."""
+        found = {}
+        for place in _pointer_places(kernel):
+            value = int.from_bytes(arguments[place : place + ADDRESS_BYTES], "little")
+            if value in ADDRESSES and (pointee := self.find(value) or self.find(value - 1)):
+                found[place] = pointee[0]
+        return found
+
     def nearest(self, address: int) -> Block | None:
         """For a report: the block, live or freed, that holds a device address or that it has just missed."""
         reach = _GUARD_BYTES // 2
@@ -178,3 +195,15 @@ class BlockTable:
 
     def _starts_of(self, block: Block) -> set[int]:
         return {block.address, block.host_address or block.address}
+
+
+@lru_cache(4096)
+def _pointer_places(kernel: KernelImage) -> list[int]:
+    """The offsets among a launch's arguments at which a pointer could stand."""
+    first = kernel.target.bank0.parameters
+    return [
+        offset - first
+        for each in kernel.parameters
+        if each.offset % ADDRESS_BYTES == 0
+        for offset in range(each.offset, each.offset + each.size - ADDRESS_BYTES + 1, ADDRESS_BYTES)
+    ]

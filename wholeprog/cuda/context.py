@@ -196,7 +196,7 @@ class Caller:
 
     def free(self, block: Block) -> None:
         self.streams.run_now(Free(self.origin, block))
-        if block.host_address == block.address:
+        if block.is_shared:
             self.host.unshare(self.thread, block.address, block.size)
 
     def module(self, code: DeviceCode) -> LoadedModule:

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from wholeprog.cuda.blocks import Block, BlockKind, BlockTable
 from wholeprog.cuda.dispatch import Dispatcher
 from wholeprog.cuda.host import HostProcess
+from wholeprog.cuda.host_races import HostRaces
 from wholeprog.cuda.modules import LoadedModule
 from wholeprog.cuda.operations import Allocate, Copy, Fill, Free, Launch, Rows, Timestamp
 from wholeprog.cuda.ordering import Issued
-from wholeprog.cuda.races import Party, StreamRaces, Use, touches, touches_of_rows
+from wholeprog.cuda.races import Party, StreamRaces, Use, party_of, touches, touches_of_rows
 from wholeprog.cuda.reports import Reporter, describe_place, describe_work, work_facts
 from wholeprog.device import RawFault
 from wholeprog.errors import DeviceFault
@@ -59,6 +60,7 @@ class Engine:
         self.mirrored: set[Block] = set()
         self.dispatcher = Dispatcher(device, self.sections, self._name_fault, pause)
         self._races = StreamRaces() if checks else None
+        self.host_races = HostRaces(host) if checks else None
         self._checks = checks
         self._raced: set[object] = set()
         self._copying_nanoseconds = 0.0
@@ -80,9 +82,11 @@ class Engine:
         match operation:
             case Copy(source=source, destination=destination):
                 self._use(issued, source, Use.READ)
+                data, operation.staged = operation.staged or self.read(source), None
+                if source.block and self.host_races and self.host_races.has_changed(operation, data):
+                    self._race_with_host(Party(issued, Use.READ, None), source.block, source.start, "changed")
                 self._use(issued, destination, Use.WRITE)
-                self.write(destination, operation.staged or self.read(source))
-                operation.staged = None
+                self.write(destination, data)
                 self._charge(destination.size, all(map(_is_on_device, (source, destination))))
             case Fill(destination=destination, element=element):
                 self._use(issued, destination, Use.WRITE)
@@ -136,7 +140,7 @@ class Engine:
             self._copying_nanoseconds += 1000 * card.launch_microseconds + size / gbps
 
     def _launch_with_mirrors(self, issued: Issued, launch: Launch) -> None:
-        """Only the bytes that the kernel changed go back: the host may be writing others meanwhile."""
+        """Only the bytes that the kernel changed go back: the host may have written others meanwhile."""
         before = {block: self.read(Rows(block, 0, block.size)) for block in self.mirrored}
         self.dispatcher.flush()
         for block, data in before.items():
@@ -144,9 +148,12 @@ class Engine:
         self.dispatcher.add(issued, launch)
         self.dispatcher.flush()
         for block, data in before.items():
-            after = block.contents()
-            for start, stop in changed_ranges(data, after):
-                self.write(Rows(block, start, stop - start), after[start:stop])
+            after = np.frombuffer(block.contents(), np.uint8)
+            if len(changed := np.flatnonzero(after != np.frombuffer(data, np.uint8))):
+                span = Rows(block, int(changed[0]), int(changed[-1] - changed[0]) + 1)
+                merged = self.read(span)
+                np.frombuffer(merged, np.uint8)[changed - span.start] = after[changed]
+                self.write(span, merged)
 
     def sections(self, kernel: KernelImage, code_address: int) -> dict[Section, Block]:
         return self.owners[kernel].sections_of(kernel, code_address)
@@ -196,23 +203,38 @@ class Engine:
             first = end
 
     def _check(self, issued: Issued, block: Block, use: Use, touched: NDArray[Any]) -> None:
-        """A race between streams stops nothing: the work has run in one of the orders that were possible."""
-        assert self._races and self._checks
+        assert self._races and self.host_races
         for offset, *parties in self._races.add(issued, block, use, touched):
-            cause = (block.origin, frozenset(each.issued.operation.origin for each in parties))
-            if cause in self._raced:
-                continue
-            self._raced.add(cause)
-            earlier, later = map(self._party, parties)
-            lines = [
-                f"{_LAUNCH_RACE}: no stream, event or synchronisation orders two uses of the same memory",
-                describe_place(self._host, block, offset),
-                earlier.message,
-                later.message,
-            ]
-            race = replace(later, message="\n  ".join(lines), other=earlier, buffer=block.name, offset=offset)
-            if not self._checks._consider(race):
-                self._reporter.finding(race.message)
+            headline = "no stream, event or synchronisation orders two uses of the same memory"
+            self._report_race(headline, block, offset, parties)
+        if use is not Use.READ:
+            self.host_races.note_change(block)
+        if (
+            use is Use.WRITE
+            and (early := self.host_races.early_use(issued.operation, block, touched)) is not None
+        ):
+            self._race_with_host(party_of(touched[0], use), block, early, "used")
+
+    def _race_with_host(self, party: Party, block: Block, offset: int, verb: str) -> None:
+        self._report_race(
+            f"the host {verb} memory without waiting for the work on it", block, offset, [party]
+        )
+
+    def _report_race(self, headline: str, block: Block, offset: int, parties: list[Party]) -> None:
+        """Such a race stops nothing: the work has run in one of the orders that were possible."""
+        cause = (block.origin, frozenset(each.issued.operation.origin for each in parties))
+        if cause in self._raced:
+            return
+        self._raced.add(cause)
+        *earlier, last = map(self._party, parties)
+        place = describe_place(self._host, block, offset)
+        message = "\n  ".join([f"{_LAUNCH_RACE}: {headline}", place, *map(str, earlier), str(last)])
+        race = replace(
+            last, message=message, other=next(iter(earlier), None), buffer=block.name, offset=offset
+        )
+        assert self._checks
+        if not self._checks._consider(race):
+            self._reporter.finding(message)
 
     def _party(self, party: Party) -> DeviceFault:
         verb = {Allocate: "allocated", Free: "freed"}.get(type(party.issued.operation), _VERBS[party.use])
@@ -230,6 +252,8 @@ class Engine:
         if block and fault.address is not None:
             facts = {"buffer": block.name, "offset": fault.address - block.address, "address": fault.address}
             lines.append(describe_place(self._host, block, fault.address - block.address))
+        elif fault.address and self._host.is_mapped(fault.address):
+            lines.append("that is the address of the host's own memory, which the device cannot reach")
         if fault.qmd is not None and (issued := self.dispatcher.batch.get(fault.qmd)):
             assert isinstance(issued.operation, Launch)
             pc = fault.pc and fault.pc - self.dispatcher.code_address(issued.operation.shape.kernel)
@@ -243,13 +267,6 @@ class Engine:
             lines.append("the other access: " + other.message.partition(": ")[2].replace("\n", "\n  "))
         facts |= {"instruction": fault.instruction, "block": fault.block, "thread": fault.thread}
         return DeviceFault("\n  ".join(lines), kind, other=other, severity=fault.severity, **facts)
-
-
-def changed_ranges(before: bytes | bytearray, after: bytes | bytearray) -> list[list[int]]:
-    """The start and stop of each run of bytes that differ."""
-    differs = np.frombuffer(before, np.uint8) != np.frombuffer(after, np.uint8)
-    edges = np.flatnonzero(np.diff(differs, prepend=False, append=False))
-    return list(edges.reshape(-1, 2).tolist())
 
 
 def _is_on_device(rows: Rows) -> bool:

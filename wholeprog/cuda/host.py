@@ -16,6 +16,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from wholeprog.cuda.abi import CudaError, Status
 from wholeprog.device import USER_ADDRESSES
 
@@ -42,6 +44,7 @@ class Greeting(NamedTuple):
     properties_bytes: int
     mmap: int
     munmap: int
+    madvise: int
     malloc: int
     lookup: int
     print: int
@@ -148,6 +151,27 @@ class HostProcess:
     def unshare(self, thread: socket.socket, address: int, size: int) -> None:
         run_on(thread, self.greeting.munmap, address, size)
         self._shared.madvise(mmap.MADV_REMOVE, address, size)
+
+    def evict(self, thread: socket.socket, address: int, size: int) -> None:
+        """Take shared pages out of the program's page table. They keep their contents."""
+        run_on(thread, self.greeting.madvise, address, size, mmap.MADV_DONTNEED)
+
+    def resident(self, address: int, size: int) -> range:
+        """The offsets from the first to the last page of this memory that is in the program's page table."""
+        try:
+            with open(f"/proc/{self.pid}/pagemap", "rb", buffering=0) as table:
+                table.seek(8 * (address // mmap.PAGESIZE))
+                entries = np.frombuffer(table.read(8 * -(-size // mmap.PAGESIZE)), np.int64)
+        except OSError:  # some sandboxes have no such file
+            return range(0)
+        present = mmap.PAGESIZE * np.flatnonzero(entries < 0)  # the top bit
+        return range(present[0], present[-1] + mmap.PAGESIZE) if len(present) else range(0)
+
+    def is_mapped(self, address: int) -> bool:
+        try:
+            return bool(self.read(address, 1))
+        except CudaError:
+            return False
 
     def start_attendant(self, thread: socket.socket) -> None:
         if self.attendant is None:

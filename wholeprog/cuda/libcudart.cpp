@@ -52,7 +52,7 @@ struct Reply {
 
 struct Greeting {
   int64_t first_process, shared_file, properties_bytes;
-  void *mmap, *munmap, *malloc, *lookup, *print, *start_attendant;
+  void *mmap, *munmap, *madvise, *malloc, *lookup, *print, *start_attendant;
 };
 
 int first_process, shared_file = -1;  // a forked child inherits the first process's registrations
@@ -123,9 +123,8 @@ void connect_thread() {
     if (errno != EINTR) give_up("the `wholeprog exec` that served this program cannot be reached");
   pthread_setspecific(closer, &connection);
   connected = true;
-  Greeting greeting = {first_process,  shared_file,    sizeof(cudaDeviceProp),
-                       (void *)mmap,   (void *)munmap, (void *)malloc,
-                       (void *)lookup, (void *)print,  (void *)start_attendant};
+  Greeting greeting = {first_process, shared_file, sizeof(cudaDeviceProp), (void *)mmap, (void *)munmap,
+                       (void *)madvise, (void *)malloc, (void *)lookup, (void *)print, (void *)start_attendant};
   transmit(connection, &greeting, sizeof greeting);
 }
 

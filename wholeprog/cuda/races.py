@@ -109,9 +109,13 @@ class StreamRaces:
             within = np.flatnonzero(nearest < len(unordered))
             for hit in within[unordered["start"][nearest[within]] < new["stop"][within]][:1]:
                 ours, theirs = new[hit], unordered[nearest[hit]]
-                yield int(max(ours["start"], theirs["start"])), _party(theirs, earlier_use), _party(ours, use)
+                yield (
+                    int(max(ours["start"], theirs["start"])),
+                    party_of(theirs, earlier_use),
+                    party_of(ours, use),
+                )
         history.setdefault((issued.lane, use), _LastTouches()).add(new, issued.number)
 
 
-def _party(touch: Any, use: Use) -> Party:
+def party_of(touch: Any, use: Use) -> Party:
     return Party(touch["issued"], use, None if touch["pc"] == NO_PC else int(touch["pc"]))

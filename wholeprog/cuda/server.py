@@ -25,7 +25,7 @@ ATTEND, FINISH, REFUSAL = range(0xFFFF_FFF0, 0xFFFF_FFF3)
 PER_THREAD, IN_HOST_FUNCTION = 1, 2
 
 _REQUEST = struct.Struct(f"II{8 * FRAMES}s")
-_GREETING = struct.Struct("3q6Q")
+_GREETING = struct.Struct("3q7Q")
 _CREDENTIALS = struct.Struct("3i")
 _LONGEST_REQUEST = 512
 # What NVIDIA's own runtime and libraries first ask of a driver, where a script has started them.

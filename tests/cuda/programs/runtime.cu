@@ -366,6 +366,16 @@ SCENE(ordered) {
   OK(cudaStreamWaitEvent(a, recorded(b)));
   OK(cudaFreeAsync(pooled, a));
   EXPECT(fetch(x + 32) == 66);
+
+  // The host fills one half of a buffer while the other is in use, and reads what is being uploaded.
+  int *pinned;
+  OK(cudaMallocHost(&pinned, 256));
+  pinned[0] = 5;
+  OK(cudaMemcpyAsync(x, pinned, 128, cudaMemcpyDefault, a));
+  pinned[32] = pinned[0];
+  set<<<1, 32, 0, a>>>(pinned, 6);
+  OK(cudaMemcpyAsync(x, pinned, 256, cudaMemcpyDefault, a));
+  EXPECT(pinned[32] == 5 && fetch(x) == 6);
 }
 
 SCENE(race_of_kernels) {
@@ -394,6 +404,22 @@ SCENE(race_with_free) {
   OK(cudaStreamSynchronize(a));
   set<<<1, 32, 0, b>>>(x, 1);
   cudaFreeAsync(x, a);  // @racing_free
+}
+
+SCENE(race_with_host) {
+  int *x = device_array(32), *managed, *pinned;
+  OK(cudaMallocManaged(&managed, 128));
+  OK(cudaMallocHost(&pinned, 128));
+  *managed = *pinned = 1;
+  if (!strcmp(arguments[0], "kernel")) set<<<1, 32>>>(managed, 2);  // @unawaited_kernel
+  if (!strcmp(arguments[0], "download")) cudaMemcpyAsync(pinned, x, 128, cudaMemcpyDefault);  // @download
+  if (!strcmp(arguments[0], "upload")) cudaMemcpyAsync(x, pinned, 128, cudaMemcpyDefault);  // @upload
+  *pinned += *managed;
+}
+
+SCENE(host_pointer) {
+  int on_stack[32];
+  set<<<1, 1>>>(on_stack, 1);  // @host_pointer
 }
 
 SCENE(race_in_kernel) { racy<<<2, 64>>>(device_array(1)); }

@@ -111,10 +111,11 @@ def _send_copy(caller: Caller, copy: Copy | None, stream: Stream, *, asynchronou
     if copy is None:
         return
     source, destination = copy.source.block, copy.destination.block
+    engine = caller.context.backlog.engine
     if asynchronous:
         waits = destination is None and not stream.capture
         if source is None and not stream.capture:
-            copy.staged = caller.context.backlog.engine.read(copy.source)
+            copy.staged = engine.read(copy.source)
     else:
         if stream.capture:
             raise stream.capture.invalidate(Status.StreamCaptureUnsupported)
@@ -126,6 +127,10 @@ def _send_copy(caller: Caller, copy: Copy | None, stream: Stream, *, asynchronou
     caller.streams.enqueue(stream, copy)
     if waits:
         caller.streams.wait(stream.clock)
+    elif engine.host_races and not stream.capture:
+        engine.host_races.watch(caller.thread, copy, filter(None, [destination]))
+        if source and source.host_address and source.allocation:
+            engine.host_races.watch_source(copy, engine.read(copy.source))
 
 
 def _send_fill(caller: Caller, fill: Fill | None, stream: Stream, *, asynchronous: bool = False) -> None:

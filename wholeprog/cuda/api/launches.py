@@ -119,6 +119,10 @@ def node_launch(caller: Caller, parameters: int) -> Launch:
 def _send(caller: Caller, launch: Launch, handle: int) -> None:
     stream = caller.stream(handle)
     caller.streams.enqueue(stream, launch)
+    if (races := caller.context.backlog.engine.host_races) and not stream.capture:
+        races.watch(
+            caller.thread, launch, caller.blocks.pointees(launch.shape.kernel, launch.arguments).values()
+        )
     if caller.context.settings.launch_blocking and not stream.capture:
         caller.streams.wait(stream.clock)
 

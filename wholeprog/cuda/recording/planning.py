@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from wholeprog.cuda.blocks import ADDRESSES, BlockKind
 from wholeprog.cuda.recording.loops import Loop, Step, formula, rolled
 from wholeprog.cuda.recording.recorder import Recorder
-from wholeprog.cuda.recording.steps import POINTER_BYTES, CopyForm, FillForm, Form, LaunchForm, Store, cells
+from wholeprog.cuda.recording.steps import CopyForm, FillForm, Form, LaunchForm, Store, cells
 from wholeprog.cuda.recording.variables import THREADS, copying_kernel
-from wholeprog.dsl.arguments import struct
+from wholeprog.dsl.arguments import POINTER_BYTES, struct
 from wholeprog.dsl.buffers import Buffer, View, reads, scratch
 from wholeprog.dsl.module import Kernel, Module
 from wholeprog.dsl.plan import Plan

@@ -6,23 +6,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from wholeprog.cuda.blocks import ADDRESSES, Block, BlockKind, Origin
-from wholeprog.cuda.engine import Engine, changed_ranges
+from wholeprog.cuda.blocks import Block, BlockKind, Origin
+from wholeprog.cuda.engine import Engine
 from wholeprog.cuda.host import HostProcess
 from wholeprog.cuda.operations import Copy, Fill, Free, HostCall, Launch, Rows
 from wholeprog.cuda.ordering import Issued
 from wholeprog.cuda.recording.loops import Step
 from wholeprog.cuda.recording.steps import (
-    POINTER_BYTES,
     CopyForm,
     FillForm,
     Form,
     LaunchForm,
     Store,
     cells,
-    pointer_places,
 )
 from wholeprog.cuda.reports import describe_call, describe_work
+from wholeprog.dsl.arguments import POINTER_BYTES
 from wholeprog.regions.kernel import KernelImage, Section
 
 _HOSTS_OWN = (BlockKind.PINNED, BlockKind.REGISTERED)
@@ -133,7 +132,7 @@ class Recorder:
         assert store.last is not None
         now = self._contents(store.block)
         merged: list[tuple[int, int]] = []
-        for start, stop in changed_ranges(store.last, now):
+        for start, stop in _changed_ranges(store.last, now):
             if merged and start - merged[-1][1] < _WRITE_GAP_BYTES:
                 start = merged.pop()[0]
             merged.append((start - start % 4, min(stop + -stop % 4, len(now))))
@@ -177,16 +176,10 @@ class Recorder:
             blocks = self._engine.sections(kernel, self._engine.dispatcher.code_address(kernel))
             self.sections[kernel] = {section: self._store(block) for section, block in blocks.items()}
         pointers = {}
-        for place in pointer_places(kernel):
-            value = int.from_bytes(arguments[place : place + POINTER_BYTES], "little")
-            # A pointer may stand just past the end, as an iterator's does.
-            found = value in ADDRESSES and (
-                self._engine.blocks.find(value) or self._engine.blocks.find(value - 1)
-            )
-            if found:
-                pointers[place] = self._store(found[0])
-                offset = value - found[0].address
-                arguments[place : place + POINTER_BYTES] = offset.to_bytes(POINTER_BYTES, "little")
+        for place, block in self._engine.blocks.pointees(kernel, launch.arguments).items():
+            pointers[place], word = self._store(block), slice(place, place + POINTER_BYTES)
+            offset = int.from_bytes(arguments[word], "little") - block.address
+            arguments[word] = offset.to_bytes(POINTER_BYTES, "little")
         numbers = cells(kernel, tuple(pointers))[1].unpack(arguments)
         shape = launch.shape
         if not (shape.cluster or shape.cooperative):
@@ -215,3 +208,10 @@ def _paired_runs(source: Rows, destination: Rows) -> Iterator[tuple[int, int, in
         yield from (
             (source.width, *starts) for starts in zip(source.starts(), destination.starts(), strict=True)
         )
+
+
+def _changed_ranges(before: bytes | bytearray, after: bytes | bytearray) -> list[list[int]]:
+    """The start and stop of each run of bytes that differ."""
+    differs = np.frombuffer(before, np.uint8) != np.frombuffer(after, np.uint8)
+    edges = np.flatnonzero(np.diff(differs, prepend=False, append=False))
+    return list(edges.reshape(-1, 2).tolist())

@@ -9,9 +9,8 @@ from typing import NamedTuple, TypeAlias
 
 from wholeprog.cuda.blocks import Block
 from wholeprog.cuda.operations import LaunchShape
+from wholeprog.dsl.arguments import POINTER_BYTES
 from wholeprog.regions.kernel import KernelImage
-
-POINTER_BYTES = 8
 
 
 @dataclass(eq=False)
@@ -81,15 +80,3 @@ def cells(kernel: KernelImage, pointers: tuple[int, ...]) -> tuple[list[Cell], s
             code += "x" * (offset - end) + {1: "b", 4: "i", POINTER_BYTES: "q"}[size]
             end = offset = offset + size
     return found, struct.Struct(code)
-
-
-@lru_cache(4096)
-def pointer_places(kernel: KernelImage) -> list[int]:
-    """The offsets among a launch's arguments at which a pointer could stand."""
-    first = kernel.target.bank0.parameters
-    return [
-        offset - first
-        for each in kernel.parameters
-        if each.offset % POINTER_BYTES == 0
-        for offset in range(each.offset, each.offset + each.size - POINTER_BYTES + 1, POINTER_BYTES)
-    ]
