@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,13 +23,13 @@ from wholeprog.simulator import SoftwareDevice
 HERE = Path(__file__).parent
 KERNELS = HERE.parent / "fixtures" / "kernels"
 TARGETS = ("sm_86", "sm_121")
-ELEMENTS, SIZE, ROWS, COLUMNS = 1 << 20, 256, 3072, 768
+ELEMENTS, SIZE, ROWS, COLUMNS, SIDE = 1 << 20, 256, 3072, 768, 1024
 WIDE_ROWS = 50_000  # of COLUMNS floats: 154 MB, which no cache holds
 LAUNCHES = 100_000
 WARM_UP_SECONDS = 1.0  # for the second tier to compile what is hot
 REPEATS = 15
 
-WIDE_MATVEC = """
+SOURCE = """
 __global__ void wide_matvec(int rows, int columns, const float4* matrix, const float4* x, float* y) {
     int row = (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane = threadIdx.x % 32;
     if (row >= rows) return;
@@ -39,6 +40,15 @@ __global__ void wide_matvec(int rows, int columns, const float4* matrix, const f
     }
     for (int distance = 16; distance; distance /= 2) sum += __shfl_down_sync(~0u, sum, distance);
     if (lane == 0) y[row] = sum;
+}
+
+// `in` has a border of one element.
+__global__ void stencil(int side, const float* in, float* out) {
+    int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+    int pitch = side + 2;
+    if (x >= side || y >= side) return;
+    const float* centre = in + (y + 1) * pitch + x + 1;
+    out[y * side + x] = centre[-pitch] + centre[-1] + centre[1] + centre[pitch] - 4 * centre[0];
 }
 """
 
@@ -64,18 +74,25 @@ def c_baselines() -> Iterator[ctypes.CDLL]:
         yield ctypes.CDLL(str(library))
 
 
+class Workload(NamedTuple):
+    """A kernel and the same work in C, over f32 arrays of these shapes. The last is the result."""
+
+    launch: Callable[..., wp.Schedule]
+    baseline: Callable[..., object]
+    shapes: list[tuple[int, ...]]
+
+
 def compare(
     name: str,
     target: str,
-    launch: Callable[..., wp.Schedule],
-    baseline: Callable[..., object],
-    shapes: list[tuple[int, ...]],
+    workload: Workload,
     *,
     at_most: float | None = None,
     cores: int = 1,
     check: bool = False,
 ) -> Row:
-    """The last array is the result. Small whole numbers make every order of summation exact."""
+    """Small whole numbers make every order of summation exact."""
+    launch, baseline, shapes = workload
     arrays = [np.random.default_rng(0).integers(-3, 4, shape).astype(np.float32) for shape in shapes]
     buffers = [wp.Buffer(f"array{index}", np.float32, shape, init=None) for index, shape in enumerate(shapes)]
     pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
@@ -83,8 +100,8 @@ def compare(
         program = device.load(wp.Plan(launch(*buffers)).realize(target))
         inputs = {buffer.name: array for buffer, array in zip(buffers, arrays, strict=True)}
         program.update(inputs)
-        started = time.monotonic()
-        while time.monotonic() < started + WARM_UP_SECONDS:
+        started = time.process_time()
+        while time.process_time() < started + WARM_UP_SECONDS:
             program.run()
         program.update(inputs)
         program.run()
@@ -101,43 +118,45 @@ def compare(
 
 
 def kernel_rows(target: str, c: ctypes.CDLL) -> Iterator[Row]:
-    module, wide = basics(target), wp.compile(WIDE_MATVEC)["wide_matvec"]
-    yield compare(
-        "saxpy of 2^20",
-        target,
-        lambda x, y: module["saxpy"].launch(ELEMENTS, 2.0, x, y, grid=ELEMENTS // 256, block=256),
-        lambda x, y: c.saxpy(ELEMENTS, ctypes.c_float(2), x, y),
-        [(ELEMENTS,)] * 2,
-        at_most=15,
-    )
-    for name, options in (
-        ("tiled sgemm of 256^3", {"at_most": 15}),
-        ("the same with check=True", {"check": True}),
-    ):
-        yield compare(
-            name,
-            target,
-            lambda *arrays: module["sgemm"].launch(SIZE, SIZE, SIZE, *arrays, grid=(16, 16), block=(16, 16)),
-            lambda *arrays: c.sgemm(SIZE, *arrays),
-            [(SIZE, SIZE)] * 3,
-            **options,
-        )
-    cores = len(os.sched_getaffinity(0))
-    for name, kernel, rows, options in (
-        ("matvec of 3072 x 768", module["matvec"], ROWS, {"at_most": 15}),
-        ("matvec of 154 MB with 128-bit loads", wide, WIDE_ROWS, {"at_most": 15}),
-        (f"the same on {cores} cores, by the wall clock", wide, WIDE_ROWS, {"cores": cores}),
-    ):
-        yield compare(
-            name,
-            target,
-            lambda *arrays, kernel=kernel, rows=rows: kernel.launch(
-                rows, COLUMNS, *arrays, grid=rows // 8, block=256
-            ),
-            lambda *arrays, rows=rows: c.matvec(rows, COLUMNS, *arrays),
+    module, compiled = basics(target), wp.compile(SOURCE)
+
+    def matvec(kernel: wp.Kernel, rows: int) -> Workload:
+        return Workload(
+            lambda *arrays: kernel.launch(rows, COLUMNS, *arrays, grid=rows // 8, block=256),
+            lambda *arrays: c.matvec(rows, COLUMNS, *arrays),
             [(rows, COLUMNS), (COLUMNS,), (rows,)],
-            **options,
         )
+
+    sgemm = Workload(
+        lambda *arrays: module["sgemm"].launch(SIZE, SIZE, SIZE, *arrays, grid=(16, 16), block=(16, 16)),
+        lambda *arrays: c.sgemm(SIZE, *arrays),
+        [(SIZE, SIZE)] * 3,
+    )
+    workloads = {
+        "saxpy of 2^20": Workload(
+            lambda x, y: module["saxpy"].launch(ELEMENTS, 2.0, x, y, grid=ELEMENTS // 256, block=256),
+            lambda x, y: c.saxpy(ELEMENTS, ctypes.c_float(2), x, y),
+            [(ELEMENTS,)] * 2,
+        ),
+        "tiled sgemm of 256^3": sgemm,
+        "matvec of 3072 x 768": matvec(module["matvec"], ROWS),
+        "five-point stencil on 1024 x 1024": Workload(
+            lambda *arrays: compiled["stencil"].launch(
+                SIDE, *arrays, grid=(SIDE // 32, SIDE // 8), block=(32, 8)
+            ),
+            lambda *arrays: c.stencil(SIDE, *arrays),
+            [(SIDE + 2, SIDE + 2), (SIDE, SIDE)],
+        ),
+    }
+    for name, workload in workloads.items():
+        yield compare(name, target, workload, at_most=4)
+        yield compare(f"{name} with check=True", target, workload, at_most=100, check=True)
+    cores, wide = len(os.sched_getaffinity(0)), matvec(compiled["wide_matvec"], WIDE_ROWS)
+    yield compare("matvec of 154 MB with 128-bit loads", target, wide, at_most=4)
+    yield compare(f"the same on {cores} cores, by the wall clock", target, wide, cores=cores)
+    yield compare(
+        f"sgemm with check=True on {cores} cores, by the wall clock", target, sgemm, cores=cores, check=True
+    )
 
 
 def resident_bytes() -> int:
@@ -158,7 +177,7 @@ def launch_rows(target: str) -> Iterator[Row]:
         growth = resident_bytes() - before
         assert (program["y"].get() == 5 * LAUNCHES).all()
     detail = f"{LAUNCHES:,} QMDs of 256 threads in {seconds(taken)}"
-    yield Row(f"a small launch, ring and QMD included, {target}", taken / LAUNCHES * 1e6, "us", detail, 20)
+    yield Row(f"a small launch, ring and QMD included, {target}", taken / LAUNCHES * 1e6, "us", detail, 10)
     detail = f"over {4 * LAUNCHES:,} launches"
     yield Row(f"growth of resident memory, {target}", growth / (4 * LAUNCHES), "B/launch", detail, 1)
 

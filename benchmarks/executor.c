@@ -55,3 +55,13 @@ void matvec(int rows, int columns, const float *restrict matrix, const float *re
         y[row] = total[0];
     }
 }
+
+/* The stencil of bench_executor.py. */
+void stencil(int side, const float *restrict in, float *restrict out) {
+    int pitch = side + 2;
+    for (int y = 0; y < side; y++)
+        for (int x = 0; x < side; x++) {
+            const float *centre = in + (y + 1) * pitch + x + 1;
+            out[y * side + x] = centre[-pitch] + centre[-1] + centre[1] + centre[pitch] - 4 * centre[0];
+        }
+}

@@ -13,7 +13,7 @@ from wholeprog.encoding.targets import SM121
 from wholeprog.simulator.engine import scheduler
 from wholeprog.simulator.engine.program import DecodedKernel
 from wholeprog.simulator.jit import ir
-from wholeprog.simulator.jit.chunks import write_chunk
+from wholeprog.simulator.jit.chunks import Expectations, write_chunk
 from wholeprog.simulator.jit.liveness import StepLiveness
 from wholeprog.simulator.jit.native.linker import Compiler, linker, undefined_symbols
 
@@ -63,7 +63,9 @@ def sources_of(module, *names):
         steps = program.steps
         guesses = {pc: (0,) * 32 for pc, step in steps.items() if step.handler.moves}
         sources += (
-            [write_chunk("sm_121", steps, range(20), StepLiveness(steps), guesses)] if 20 in steps else []
+            [write_chunk("sm_121", steps, range(20), StepLiveness(steps), Expectations(guesses))]
+            if 20 in steps
+            else []
         )
         sources += [step.handler.source for step in steps.values()]
     found = {}

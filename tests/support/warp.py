@@ -13,7 +13,7 @@ import numpy as np
 
 from wholeprog.encoding.targets import find_target
 from wholeprog.simulator.engine import state
-from wholeprog.simulator.jit.chunks import write_chunk
+from wholeprog.simulator.jit.chunks import Expectations, write_chunk
 from wholeprog.simulator.jit.handlers import handler_for
 from wholeprog.simulator.jit.liveness import StepLiveness
 from wholeprog.simulator.jit.native.linker import linker
@@ -30,7 +30,7 @@ def _prepare(instructions, isa, tier):
     records = build_records(steps, (), len(steps) + 1)
     if tier == "compiled":
         (records[0].handler,) = linker().link(
-            [write_chunk(isa, steps, range(len(steps)), StepLiveness(steps), {})]
+            [write_chunk(isa, steps, range(len(steps)), StepLiveness(steps), Expectations())]
         )
     return records, _HANDLER(records[0].handler)
 

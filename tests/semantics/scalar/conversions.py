@@ -125,10 +125,15 @@ def pack_floats(t):
         numbers = [
             float(np.uint8((pair >> shift) % 2**bits).view(dtype)) for shift in (0, 4 if bits == 4 else 8)
         ]
-    elif t["atype"] == "F16":
-        numbers = [t.number("b", ieee.F16, side) for side in (0, 1)]
+    elif t["atype"] in ("F16", "BF16"):
+        numbers = [t.number("b", FORMATS[t["atype"].lower()], side) for side in (0, 1)]
     else:
         numbers = [t.number(role) for role in "ba" if role in t.operands]
+    if "scale" in t.operands:
+        scales = t.pieces("scale", "U8")[2 * (t.decoration("scale", "swizzle") == "H1") :]
+        numbers = [
+            n * (math.nan if e == 255 else 2.0 ** (e - 127)) for n, e in zip(numbers, scales, strict=False)
+        ]
     parts = [narrowed(t, number) for number in numbers]
     if t["dtype"] == "TF32":
         return {"d": parts[0] << 13}

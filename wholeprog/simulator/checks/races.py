@@ -11,20 +11,7 @@ from functools import cache
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.simulator.checks import clocks, findings, footprints, locks
 from wholeprog.simulator.checks.bulk import EACH_BYTE, spread_bits, states_at, writer_of
-from wholeprog.simulator.checks.clocks import (  # noqa: F401
-    FLAG_CLOCKS,
-    IN_FLIGHT,
-    WRITTEN,
-    Ordered,
-    arrive,
-    arrive_in_cluster,
-    checks_bytes,
-    leave_cluster_barrier,
-    open_barrier,
-    open_cluster_barrier,
-    retire,
-    start_block,
-)
+from wholeprog.simulator.checks.clocks import FLAG_CLOCKS, IN_FLIGHT, WRITTEN, Ordered
 from wholeprog.simulator.checks.findings import Problem, RawFinding
 from wholeprog.simulator.checks.shadow import (
     AGREEMENT_SHIFT,
@@ -46,10 +33,6 @@ from wholeprog.simulator.jit.ir import BOOL, POINTER, U8, U32, U64, WORDS, Value
 from wholeprog.simulator.jit.native.structs import Field, Link, Struct, copy, fill
 from wholeprog.simulator.opcodes.addressing import mapping_at, resolve
 from wholeprog.simulator.opcodes.emitter import HANDLER_PARAMETERS
-
-
-def fence(worker: Worker, warp: Warp) -> None:
-    """`events.py` sees fences."""
 
 
 class LaneAccess(Struct):

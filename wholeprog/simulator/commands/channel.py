@@ -115,6 +115,7 @@ class Channel:
             detail = f"the pushbuffer segment of {size} bytes at {address:#x} is not in mapped memory"
             raise faulted(Kind.BAD_PUSHBUFFER, detail, address=address)
         words, position, end, headers = segment.cast("I"), 0, size // 4, self._headers
+        series, naming = self.engine.series, [self._name_qmd]
         while position < end:
             header = words[position]
             if header not in headers:
@@ -122,6 +123,12 @@ class Channel:
                     break
                 headers[header] = decoded
             actions, immediate, inline = headers[header]
+            if series.promising and actions == naming and (taken := self._send_series(words[position:end])):
+                position += taken
+                yield from self._wait()
+                if time.monotonic() > self.engine.deadline:
+                    yield
+                continue
             position += 1
             if immediate is None and position + len(actions) + inline > end:
                 detail = f"the header at {address + 4 * position - 4:#x} sends words past its segment's end"
@@ -139,6 +146,29 @@ class Channel:
                 position += inline
         if time.monotonic() > self.engine.deadline:
             yield
+
+    def _send_series(self, words: memoryview) -> int:
+        """If the words name a QMD, send it and wait, offer the engine all such. Gives the words taken."""
+        position, sent = 0, []
+        for _ in range(3):
+            header = self._headers.get(words[position]) if position + 1 < len(words) else None
+            if header is None or len(header.actions) != 1:
+                return 0
+            sent.append(
+                (header.actions[0], words[position + 1] if header.immediate is None else header.immediate)
+            )
+            position += 1 + (header.immediate is None)
+        _, (send, action), (wait, caches) = sent
+        only_waits = wait == self._wait or (
+            wait == self._invalidate_and_wait and not caches & _INSTRUCTION_CACHE
+        )
+        plain = self._headers[words[0]].immediate is None and self._enabled and not self._latches_changed
+        if not (plain and send == self._send_qmd and action in _SCHEDULING and only_waits):
+            return 0
+        self._prefetcher.read_ahead(self.get, self.put)
+        if count := self.engine.send_series(words, position):
+            self._name_qmd(words[(count - 1) * position + 1])
+        return count * position
 
     def _decode_header(self, header: int, address: int) -> _Header | None:
         try:

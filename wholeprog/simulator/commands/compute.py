@@ -13,9 +13,11 @@ from wholeprog.qmd.descriptor import ReleaseSize
 from wholeprog.qmd.versions import RELEASE_COUNT
 from wholeprog.simulator.commands.qmd_cache import QmdCache
 from wholeprog.simulator.engine.counters import ModelledClock
-from wholeprog.simulator.engine.execution import Execution, Host
+from wholeprog.simulator.engine.execution import Core, Execution, Host
 from wholeprog.simulator.engine.faults import Faulted, Kind, faulted
 from wholeprog.simulator.engine.launches import Scheduled
+from wholeprog.simulator.engine.scheduler import FIRST_SLICE
+from wholeprog.simulator.engine.series import SeriesRunner
 from wholeprog.simulator.engine.state import Watch
 
 MOST_IN_FLIGHT = 128  # launches, as on the GPUs
@@ -44,6 +46,7 @@ class ComputeEngine:
         self.qmds = QmdCache(self.loader.memory, self.loader.version)
         self._live: set[int] = set()  # the QMDs that have been sent since the engine was last idle
         self.clock = ModelledClock(self.loader.target, self.loader.sm_count)
+        self.series = SeriesRunner(host, self.clock)
         self.deadline = 0.0
         self.announced = False
         self.launches_ended = 0
@@ -54,6 +57,7 @@ class ComputeEngine:
         self._observer = observer
         self.host.watch = Watch.COUNT * bool(observer) | Watch.CHECK * bool(self.host.checking)
         self.host.idle_cores.clear()
+        self.series.promising = False
         self.loader.instrumented = self.host.watch
         self.loader.forget()
         self.loader.memory.keep_stamps(bool(observer))
@@ -76,6 +80,22 @@ class ComputeEngine:
                 raise
         self._live.add(qmd)
         return self.drain() if len(self._live) >= MOST_IN_FLIGHT else None
+
+    def send_series(self, words: memoryview, group_words: int) -> int:
+        """Run a pushbuffer's launches as a `Series`. Gives how many were sent; the last needs its wait."""
+        if self.busy or not self.qmds.is_fresh:
+            return 0
+        core = self.series.run(0, words, group_words)
+        self.launches_ended += self.series.state.ended
+        if core:
+            self._live.add(qmd := self.series.state.qmd)
+            self._running.append(_Chain(self._see_out(core), qmd))
+        return int(self.series.state.ended) + bool(core)
+
+    def _see_out(self, core: Core) -> Execution:
+        state = self.series.state
+        self.qmds.read_earlier(state.qmd, bytes(state.before))
+        return Execution(self.host, self.loader.fetch(state.qmd), 0, None, core)
 
     def _is_empty(self, qmd: int) -> bool:
         """A grid of zero runs nothing. No source shows what becomes of its successor or its releases."""
@@ -156,6 +176,8 @@ class ComputeEngine:
             self._observer(launch.qmd, execution.counters(elapsed))
         for index in template.releases:
             self._release(launch.word, index)
+        if not self.host.watch:
+            self.series.note(launch, small=cores[0].worker.spent < FIRST_SLICE)
         execution.retire()
         if template.descriptor.successor is None:
             self._running.popleft()
@@ -168,6 +190,13 @@ class ComputeEngine:
         chain.length += 1
         if chain.length.bit_count() == 1:
             chain.landmark = successor
+        if self.series.promising and self.qmds.is_fresh:
+            core = self.series.run(successor)
+            self.launches_ended += self.series.state.ended
+            if core:
+                chain.execution = self._see_out(core)
+                return
+            successor = self.series.state.qmd
         self.qmds.read(successor)
         chain.execution = self._start(self.loader.fetch(successor), cores[0].worker.chain_start)
 

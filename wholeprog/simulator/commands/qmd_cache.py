@@ -33,6 +33,17 @@ class QmdCache:
             view = region.data[start : start + self._slot + self._size]
             self._held[qmd] = view, view.tobytes()
 
+    @property
+    def is_fresh(self) -> bool:
+        """Whether the device has written nothing that may be a QMD since the cache was last invalidated."""
+        return not self._stale
+
+    def read_earlier(self, qmd: int, contents: bytes) -> None:
+        """For a launch that has already started, with what its QMD and the next held until then."""
+        self.read(qmd)
+        view, _ = self._held[qmd]
+        self._held[qmd] = view, contents[: len(view)]
+
     def notice_writes(self) -> None:
         """Once the launches that were scheduled have run."""
         held, self._held = self._held, {}

@@ -20,7 +20,7 @@ from wholeprog.simulator.jit.native.linker import entry_point
 
 _SLICE, _INSTRUMENTED_SLICE = 1 << 21, 1 << 17  # cycles: a few milliseconds of the host's time
 # A chunk's guess is dropped if it fails so often in a launch, and at least once in so many cycles.
-_MISSES, _CYCLES_A_MISS = 256, 2000
+TOLERATED_MISSES, _CYCLES_A_MISS = 256, 2000
 _WORTH_A_CORE = 1 << 18  # cycles
 
 
@@ -74,23 +74,34 @@ class Core:
 
 
 class Execution:
-    """Creating one runs its first slice, which finishes a small launch."""
+    """One launch in progress. Creating one runs its first slice, which finishes a small launch."""
 
     __slots__ = ("_fault", "_host", "_interrupted", "_replaced", "cores", "finished", "launch")
 
-    def __init__(self, host: Host, launch: Scheduled, start_cycle: int, chain_start: int | None) -> None:
-        """`chain_start` is the serial number of the first launch in this one's chain of dependent QMDs."""
+    def __init__(
+        self,
+        host: Host,
+        launch: Scheduled,
+        start_cycle: int,
+        chain_start: int | None,
+        core: Core | None = None,
+    ) -> None:
+        """`chain_start` is the serial number of the first launch in this one's chain of dependent QMDs.
+
+        If a `core` is given, the launch has had its first slice there already.
+        """
         self._host, self.launch = host, launch
         self._fault: tuple[int, RawFault] | None = None
         self._replaced: list[Template] = []  # pending copies may still point into their records
         host.launches_started += 1
-        core = host.take_core(launch.template.slot_bytes, start_cycle, host.launches_started)
+        if core is None:
+            core = host.take_core(launch.template.slot_bytes, start_cycle, host.launches_started)
+            if host.checking and core.checks:
+                host.checking.admit(launch, core.checks, chain_start)
+            _, bank0, bank0_size = launch.bank0
+            begin = entry_point(scheduler.begin)
+            core.status = begin(core.address, launch.template.address, bank0, bank0_size, *launch.grid)
         self.cores, worker = [core], core.worker
-        if host.checking and core.checks:
-            host.checking.admit(launch, core.checks, chain_start)
-        _, bank0, bank0_size = launch.bank0
-        begin = entry_point(scheduler.begin)
-        core.status = begin(core.address, launch.template.address, bank0, bank0_size, *launch.grid)
         self.finished = core.status == Stop.FINISHED
         if not self.finished or worker.misses or worker.hot or host.checking:
             self._attend()
@@ -126,10 +137,7 @@ class Execution:
             cycles += worker.spent
             global_bytes += worker.global_bytes
             conflicts += worker.bank_conflicts
-        width, height, depth = self.launch.grid
-        return clock.charge(
-            cycles, global_bytes, width * height * depth, self.launch.template.warps, conflicts
-        )
+        return clock.charge(self.cores[0].address, cycles, global_bytes, conflicts)
 
     def counters(self, nanoseconds: int) -> Counters:
         workers = [core.worker for core in self.cores]
@@ -204,8 +212,8 @@ class Execution:
         worker, tiering = core.worker, self.launch.template.program.tiering
         if tiering and worker.hot:
             worker.hot = 0
-            tiering.compile_hot()
-        if tiering and worker.misses > max(_MISSES, worker.spent // _CYCLES_A_MISS):
+            tiering.compile_hot(self.launch.template.thread_ids, worker.launch.block_shape)
+        if tiering and worker.misses > max(TOLERATED_MISSES, worker.spent // _CYCLES_A_MISS):
             worker.misses = 0
             tiering.distrust(worker.missed)
 

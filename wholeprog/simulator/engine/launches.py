@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from math import prod
 
 import numpy as np
@@ -18,7 +18,7 @@ from wholeprog.encoding import targets
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, WARP_SIZE, Target, round_up
 from wholeprog.qmd.codec import carveout_bytes, decode_qmd
 from wholeprog.qmd.descriptor import DependentAction, Descriptor
-from wholeprog.qmd.versions import GRID_CTA, GRID_GPC_CGA, RELEASE_COUNT, qmd_version
+from wholeprog.qmd.versions import GRID_CTA, GRID_GPC_CGA, RELEASE_COUNT, QmdVersion, qmd_version
 from wholeprog.simulator.checks import clocks
 from wholeprog.simulator.engine.clusters import RANK_SHIFT
 from wholeprog.simulator.engine.faults import Faulted, Kind, faulted
@@ -29,10 +29,11 @@ from wholeprog.simulator.jit.ir import WORDS
 from wholeprog.simulator.opcodes.instructions.transfers import TransferQueue
 
 _CODE_ALIGNMENT = 128
-_BANK_ALIGNMENT = 64  # all that later QMDs can express; tinygrad runs banks at multiples of 128
+BANK_ALIGNMENT = 64  # all that later QMDs can express; tinygrad runs banks at multiples of 128
 _PREFETCH_BYTES = 2 * targets.KIB  # what NVIDIA advises keeping mapped after the last instruction
 _POLLING_TURN = 1 << 22  # cycles
 _KEPT_TEMPLATES = 4096
+_PER_LAUNCH = ("grid_x", "grid_y", "grid_z", "bank0_address")
 NO_WINDOW = 1 << 63
 
 
@@ -93,31 +94,39 @@ class Scheduled:
     bank0: tuple[Region | None, int, int]
 
 
+@cache
+def template_mask(version: QmdVersion) -> int:
+    """The bits of a QMD that launches with one `Template` share."""
+    releases = [f"release{index}_{part}" for index in range(RELEASE_COUNT) for part in ("address", "payload")]
+    varying = (version[name].mask for name in (*_PER_LAUNCH, "dependent0_address", *releases))
+    return (1 << (8 * version.size)) - 1 - sum(varying)
+
+
 class Loader:
+    """Checks QMDs, and keeps their templates and decoded code. `generation` rises when those are dropped."""
+
     def __init__(self, target: Target, memory: PageTable, sm_count: int, watchdog: int) -> None:
         self.target, self.memory, self.sm_count, self.watchdog = target, memory, sm_count, watchdog
         self.version = version = qmd_version(target)
         self.state = EngineState()
         self.instrumented = 0  # the `Watch` flags that kernels are prepared for
-        self.doorbells = self.invalidations = 0
+        self.doorbells = self.invalidations = self.generation = 0
         self._templates: dict[int, Template] = {}
         self._code: dict[int, _Code] = {}
-        self._per_launch = [version[name] for name in ("grid_x", "grid_y", "grid_z", "bank0_address")]
-        releases = [
-            f"release{index}_{part}" for index in range(RELEASE_COUNT) for part in ("address", "payload")
-        ]
-        varying = [*self._per_launch, *(version[name] for name in ("dependent0_address", *releases))]
-        self._template_mask = (1 << 8 * version.size) - 1 - sum(field.mask for field in varying)
-        self._invalidates = version["invalidate_instructions"].mask
+        self._per_launch = [version[name] for name in _PER_LAUNCH]
+        self._template_mask = template_mask(version)
+        self.invalidates = version["invalidate_instructions"].mask
 
     def forget(self) -> None:
         """Drop all that was worked out from the mappings."""
         self._templates.clear()
         self._code.clear()
+        self.generation += 1
 
     def set_state(self, state: EngineState) -> None:
         if state != self.state:
             self.state = state
+            self.generation += 1
             self._templates.clear()
 
     def fetch(self, qmd: int) -> Scheduled:
@@ -130,6 +139,7 @@ class Loader:
         """Decode the code to which an indirect jump has led, and check it against the QMD."""
         code = launch.template.code
         code.program = extended(code.program, code.memory, pc)
+        self.generation += 1
         launch.template = self.fetch(launch.qmd).template
 
     def _fetch(self, qmd: int) -> Scheduled:
@@ -137,13 +147,13 @@ class Loader:
         if data is None:
             raise faulted(Kind.UNMAPPED_QMD, f"the QMD at {qmd:#x} is not in mapped memory", address=qmd)
         word = int.from_bytes(data, "little")
-        if word & self._invalidates:
+        if word & self.invalidates:
             self.invalidations += 1
         key = word & self._template_mask
         template = self._templates.get(key)
         if template is None or template.program is not self._refresh(template.code):
             if len(self._templates) >= _KEPT_TEMPLATES:
-                self._templates.clear()
+                self.forget()
             template = self._templates[key] = self._prepare(word, decode_qmd(data, self.target))
 
         width, height, depth, bank0 = [field.decode(word) for field in self._per_launch]
@@ -213,8 +223,8 @@ class Loader:
         if not size:
             return None, 0, 0
         region = self.memory.find(address, needed or 1)
-        if region is None or address % _BANK_ALIGNMENT:
-            wrong = f"not a multiple of {_BANK_ALIGNMENT}" if region else "not in mapped memory"
+        if region is None or address % BANK_ALIGNMENT:
+            wrong = f"not a multiple of {BANK_ALIGNMENT}" if region else "not in mapped memory"
             raise faulted(
                 Kind.BANK_ADDRESS, f"constant bank {index}, at {address:#x}, is {wrong}", address=address
             )
@@ -330,6 +340,7 @@ class Loader:
             code_address=descriptor.program_address,
             longest_turn=min(self.watchdog // 8, _POLLING_TURN) if program.polls else self.watchdog // 8,
             threads=threads,
+            block_shape=block_shape(descriptor.block),
             warps=warps,
             barrier_count=descriptor.barriers,
             shared_size=round_up(shared, WORDS.size),
@@ -359,6 +370,11 @@ class Loader:
 def place(program: DecodedKernel, descriptor: Descriptor, pc: int) -> dict[str, object]:
     """The `RawFault` fields that name an instruction."""
     return {"pc": descriptor.program_address + pc * INSTRUCTION_BYTES, "instruction": program.text(pc)}
+
+
+def block_shape(block: tuple[int, int, int]) -> int:
+    """A block's three extents as one word."""
+    return block[0] | block[1] << 11 | block[2] << 22
 
 
 @lru_cache(maxsize=256)

@@ -76,6 +76,7 @@ def _reset(worker: Worker) -> None:
     worker.slots_open, worker.pause_at = worker.launch.cluster_blocks, FIRST_SLICE
     for slot in ir.counting(worker.slots_open):
         _block_in(worker, slot).live = 0
+    _block_in(worker, ir.constant(U32, 0)).number = -2  # no block follows on from the last launch's
 
 
 def _block_in(worker: Worker, slot: Value) -> Block:
@@ -96,10 +97,10 @@ def run(worker: Worker) -> None:
             worker.round_finished = 0
             rounds.again()
         block = _block_in(worker, slot)
-        with ir.when(block.live == 0), ir.when(slot % worker.launch.cluster_blocks == 0):
+        with ir.when(block.live == 0), ir.when(_starts_cluster(worker, slot)):
             start_cluster(worker, slot)
         with ir.when(block.live == 0):
-            with ir.when((worker.resident == 0) & (slot % worker.launch.cluster_blocks == 0)):
+            with ir.when((worker.resident == 0) & _starts_cluster(worker, slot)):
                 ir.give(Stop.FINISHED)
             worker.current_slot = slot + 1
             rounds.again()
@@ -110,6 +111,13 @@ def run(worker: Worker) -> None:
             worker.resident -= 1
             worker.round_finished = 1
         worker.current_slot, worker.turn_yields, worker.turn_started = slot + 1, 0, worker.spent
+
+
+def _starts_cluster(worker: Worker, slot: Value) -> Value:
+    starts = ir.Variable(ir.TRUE)
+    with ir.when(slot != 0):  # which spares most launches a division
+        starts.set(slot % worker.launch.cluster_blocks == 0)
+    return starts.get()
 
 
 def _make_room(worker: Worker) -> None:
@@ -138,24 +146,33 @@ def start_cluster(worker: Worker, first_slot: Value) -> None:
         for rank in ir.counting(size):
             block = _block_in(worker, first_slot + rank)
             block.slot, block.rank = first_slot + rank, rank
-            _start_block(worker, block, clusters.position_of(worker.launch, first + rank.to(U64)))
+            order = first + rank.to(U64)
+            # Dividing takes as long as a short warp does, and the next block is usually one further along x.
+            follows = (order == block.number + 1) & (block.position[0] + 1 < worker.launch.grid[0])
+            follows &= (size == 1) & (first_slot == 0)
+            with ir.when(follows):
+                block.position[0] += 1
+                block.number = order
+            with ir.when(~follows):
+                _place_block(worker.launch, block, clusters.position_of(worker.launch, order))
+            _start_block(worker, block)
 
 
-def _start_block(worker: Worker, block: Block, position: list[Value]) -> None:
-    launch = worker.launch
+def _place_block(launch: Launch, block: Block, position: list[Value]) -> None:
     for axis, each in enumerate(position):
         block.position[axis] = each
     x, y, z = (each.to(U64) for each in position)
     block.number = (z * launch.grid[1].to(U64) + y) * launch.grid[0].to(U64) + x
+
+
+def _start_block(worker: Worker, block: Block) -> None:
+    launch = worker.launch
     block.live = block.runnable = _lowest(launch.warps)
     block.next_warp = block.barriers_in_use = block.at_cluster_barrier = block.cluster_arrivals = 0
     block.bulk_copies = transfers.queue_of(worker, block).vain_tests = 0
     block.shared = block.pointer + launch.shared_at
-    fill(
-        block.shared + launch.shared_base,
-        JUNK,
-        ir.maximum(launch.shared_limit, launch.shared_base) - launch.shared_base,
-    )
+    with ir.when(launch.shared_limit > launch.shared_base):
+        fill(block.shared + launch.shared_base, JUNK, launch.shared_limit - launch.shared_base)
     predicates = [ir.ALL_LANES * (index == TRUE_PREDICATE) for index in range(UNIFORM_PREDICATES)]
     for index in ir.counting(launch.warps):
         warp = warp_of(worker, block, index)

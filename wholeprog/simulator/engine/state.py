@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from enum import IntEnum, IntFlag, auto
 
+from wholeprog.device import Touch as Touch
 from wholeprog.encoding.targets import MAX_BARRIERS, WARP_SIZE, round_up
 from wholeprog.figures import ARITHMETIC
 from wholeprog.simulator.jit.ir import POINTER, S8, S32, S64, U8, U16, U32, U64, WORDS
@@ -50,7 +51,6 @@ class Stop(IntEnum):
     BAD_MASK = auto()
     TRAP = auto()
     DEADLOCK = auto()
-    UNINITIALISED = auto()
     MISUSE = auto()  # `Fault.misuse` says which
 
 
@@ -60,14 +60,6 @@ class Space(IntEnum):
     LOCAL = auto()
     CONSTANT = auto()
     GENERIC = auto()
-
-
-class Touch(IntEnum):
-    """What an access does to memory."""
-
-    LOAD = 0
-    STORE = auto()
-    ATOMIC = auto()
 
 
 # Cooperative groups keep scratch at the start of the reserved shared memory, and clear it with atomics.
@@ -257,6 +249,7 @@ class Launch(Struct):
     grid = Array(U32, 3)
     blocks = Field(U64)
     threads = Field(U32)
+    block_shape = Field(U32)  # see `launches.block_shape`
     warps = Field(U32)
     thread_ids = Field(POINTER)  # for each warp, three vectors
     barrier_count = Field(U32)
@@ -335,7 +328,6 @@ class Worker(Struct):
         fuel: modelled cycles left in this warp's turn. `spent` adds up the turns.
         pause_at: return to Python when `spent` passes this.
         watch: why memory accesses take the slow path, as `Watch` flags.
-        suspect: a read of memory never written, to report when a block ends unless a race explains it.
         hot: some chunk wants compiling.
         missed: the last access whose addresses a compiled chunk guessed wrongly, of `misses` such.
         serial: the launch's. Those before `ordered_before`, or from `chain_start` on, ended before it began.
@@ -362,7 +354,6 @@ class Worker(Struct):
     starved = Field(U32)
     hot = Field(U32)
     misses = Field(U32)
-    suspect = Embedded(Fault)
     # Kept from one launch to the next:
     standing_watch = Field(U32)
     pages = Field(POINTER)

@@ -9,9 +9,12 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from wholeprog.simulator.engine.state import Order, Pattern, Record, Space
 from wholeprog.simulator.jit import handlers
-from wholeprog.simulator.jit.chunks import write_chunk
+from wholeprog.simulator.jit.chunks import Expectations, write_chunk
 from wholeprog.simulator.jit.handlers import SAMPLES
 from wholeprog.simulator.jit.liveness import StepLiveness
 from wholeprog.simulator.jit.native.linker import linker
@@ -55,6 +58,9 @@ class Tiering:
         self, isa: str, steps: Mapping[int, Step], records: ctypes.Array[Any], *, checked: bool
     ) -> None:
         self._checked = checked
+        self._thread_ids: dict[str, patterns.Distances] = {}
+        self._block_shape = 0
+        self._irregular: set[int] = set()  # the heads of chunks whose ramps have often failed
         self._isa, self._steps, self._records = isa, steps, records
         (self._warming,) = linker().link([handlers.warming])
         self._loop_heads = {target for pc, step in steps.items() for target in step.targets if target <= pc}
@@ -76,8 +82,10 @@ class Tiering:
                 for head in (pc + 1, *step.targets):
                     self._count_at(head, HOT)
 
-    def compile_hot(self) -> None:
+    def compile_hot(self, thread_ids: NDArray[np.uint32], block_shape: int) -> None:
+        """`thread_ids` are by warp, axis and lane. Both arguments are the running launch's."""
         with _lock:
+            self._thread_ids, self._block_shape = _thread_id_distances(thread_ids), block_shape
             self._warm |= {pc for pc in self._counted if self._records[pc].countdown < HOT * 3 // 4}
             for head in sorted(self._counted):
                 if self._records[head].countdown <= 0:
@@ -87,14 +95,16 @@ class Tiering:
                         _allowance.charge()
 
     def distrust(self, record_address: int) -> None:
-        """Compile again without the guess about one access, which is often wrong."""
+        """Compile again without the guess that was made at one instruction, which is often wrong."""
         with _lock:
             pc = (record_address - ctypes.addressof(self._records)) // Record.size
             if pc in self._patterns:
                 self._patterns[pc].matches = 0
                 self._records[pc].pattern = 0
-                for extent in [extent for extent in self._chunks.values() if pc in extent]:
-                    self._compile(extent)
+            for extent in [extent for extent in self._chunks.values() if pc in extent]:
+                if pc not in self._patterns:
+                    self._irregular.add(extent.start)
+                self._compile(extent)
 
     @cached_property
     def _liveness(self) -> StepLiveness:
@@ -124,7 +134,14 @@ class Tiering:
     def _compile(self, extent: range) -> None:
         guesses = {pc: guess for pc in extent if (guess := self._guess(pc))}
         eventful = {pc for pc in extent if self._records[pc].events} if self._checked else None
-        source = write_chunk(self._isa, self._steps, extent, self._liveness, guesses, eventful)
+        thread_ids = {} if extent.start in self._irregular else self._thread_ids
+        source = write_chunk(
+            self._isa,
+            self._steps,
+            extent,
+            self._liveness,
+            Expectations(guesses, thread_ids, self._block_shape, eventful),
+        )
         (self._records[extent.start].handler,) = linker().link([source])
         self._chunks[extent.start] = extent
         self._counted.discard(extent.start)
@@ -138,3 +155,13 @@ class Tiering:
             return None
         distances = tuple(pattern.distances)
         return distances if patterns.can_move(move, distances) else None
+
+
+def _thread_id_distances(thread_ids: NDArray[np.uint32]) -> dict[str, patterns.Distances]:
+    """For each axis along which every warp's lanes lie alike, how far each lies from the first."""
+    distances = thread_ids.astype(np.int64) - thread_ids[..., :1]
+    return {
+        f"SR_TID.{name}": tuple(distances[0, axis].tolist())
+        for axis, name in enumerate("XYZ")
+        if (distances[:, axis] == distances[0, axis]).all()
+    }

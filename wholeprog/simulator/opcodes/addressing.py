@@ -9,6 +9,7 @@ from wholeprog.encoding.targets import ADDRESS_LIMIT, STACK_POINTER
 from wholeprog.simulator.engine.state import LIBRARY_SCRATCH, Mapping, Space, Warp, Worker
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import POINTER, S32, U32, U64, Value
+from wholeprog.simulator.jit.native.ramps import scaled
 from wholeprog.simulator.jit.native.structs import advance
 from wholeprog.simulator.opcodes.emitter import BASE, OFFSET, UNIFORM, Op, pair, whole_of
 
@@ -43,7 +44,7 @@ def addresses_of(op: Op, space: Space, role: str = "address") -> Addresses:
     assert isinstance(address, Address)
     zero = ir.constant(U32, 0)
     low = op.register(address.base, role, BASE)
-    low = low if address.scale == 1 else low * address.scale
+    low = low if address.scale == 1 else scaled(low, address.scale)
     uniform, offset = op.register(address.uniform, role, UNIFORM), op.number(role, OFFSET)
     if not is_wide(space):
         return Addresses(low, zero, (uniform + offset).to(U64))

@@ -50,7 +50,10 @@ def charge_conflicts(size: int) -> ir.Routine:
         phases = ir.LANE_IDS // lanes
         banks = addresses // unit % lanes + phases * lanes
         busy = ir.reduce("or", ir.select(ir.lanes_in(mask), 1 << banks, 0))
-        with ir.when(ir.popcount(busy) == ir.popcount(mask)):
+        # Lanes that all lie within one pass's bytes cannot conflict either.
+        first = ir.reduce("umin", ir.select(ir.lanes_in(mask), addresses, -1)) & -unit
+        close = ir.mask_of(addresses - first >= PASS_BYTES) & mask == 0
+        with ir.when(close | (ir.popcount(busy) == ir.popcount(mask))):
             ir.give()
         wanted = addresses // unit * _MOST_PHASES + phases
         listed = ir.Elements(ir.scratch(WORDS.size), U32)

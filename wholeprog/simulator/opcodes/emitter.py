@@ -42,6 +42,7 @@ from wholeprog.simulator.engine.state import UNIFORM_PREDICATES, Record, Space, 
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import U32, U64, Value
 from wholeprog.simulator.jit.native.functions import tail_call
+from wholeprog.simulator.jit.native.ramps import Ramp
 from wholeprog.simulator.jit.native.values import Deferred, as_value
 
 HANDLER_PARAMETERS = (Warp, Worker, Record, U32)  # the last is the mask of the lanes that run
@@ -82,9 +83,11 @@ Writer: TypeAlias = "Callable[[Op], None]"
 
 @dataclass(frozen=True)
 class Definition:
-    """Attributes:
-    flops: of one active thread, or a function of the modifiers that gives them.
-    branches: it may leave the straight line. It writes no register, and runs only if a lane is active.
+    """What an opcode does, and what it costs.
+
+    Attributes:
+        flops: of one active thread, or a function of the modifiers that gives them.
+        branches: it may leave the straight line. It writes no register, and runs only if a lane is active.
     """
 
     write: Writer
@@ -193,6 +196,8 @@ def whole_of(low: Value, high: Value) -> Value | None:
 
 
 def pair(low: Value, high: Value) -> Value:
+    if isinstance(low, Ramp) and not high.type.lanes:
+        return low.to(U64) + (high.to(U64) << 32)
     whole = whole_of(low, high)
     return low.to(U64) | high.to(U64) << 32 if whole is None else whole
 
@@ -292,7 +297,12 @@ class Op(ABC):
             return
         whole = value.bitcast(U64)
         for position in range(2):
-            self.write(role, _Half(whole, position), part + position)
+            half = (
+                (whole >> 32 if position else whole).to(U32)
+                if isinstance(whole, Ramp)
+                else _Half(whole, position)
+            )
+            self.write(role, half, part + position)
 
     def predicate_at(self, index: int, *, uniform: bool = False) -> Value:
         return self.get(Place("UP" if uniform else "P", "", part=index))

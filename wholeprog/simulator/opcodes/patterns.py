@@ -15,6 +15,7 @@ from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.simulator.engine.state import Space, Warp, Worker
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import U32, U64, Value
+from wholeprog.simulator.jit.native.ramps import Ramp
 from wholeprog.simulator.jit.native.structs import prefetch
 from wholeprog.simulator.jit.native.values import Deferred
 from wholeprog.simulator.opcodes.addressing import Addresses, addresses_of, is_wide, resolve
@@ -49,7 +50,8 @@ def follows(addresses: Addresses, space: Space, distances: Distances) -> Value:
     low, high = addresses.low, addresses.high
     if (whole := whole_of(low, high)) is not None:
         return _everywhere(whole == whole[0] + ir.constant_vector(U64, distances))
-    agree = low == low[0] + ir.constant_vector(U32, distances)
+    is_known = isinstance(low, Ramp) and low.offsets == distances
+    agree = ir.TRUE if is_known else low == low[0] + ir.constant_vector(U32, distances)
     if not is_wide(space):
         return _everywhere(agree)
     nearest, span = low[0] + min(distances), max(distances) - min(distances)
@@ -57,7 +59,8 @@ def follows(addresses: Addresses, space: Space, distances: Distances) -> Value:
 
 
 def _everywhere(condition: Value) -> Value:
-    return condition.bitcast(ir.unsigned(condition.type.lanes)) == -1
+    lanes = condition.type.lanes
+    return condition.bitcast(ir.unsigned(lanes)) == -1 if lanes else condition
 
 
 def locate(
@@ -160,3 +163,5 @@ class Run:
         if max(lines) - min(lines) < 2 * len(lines):
             for line in sorted(lines):
                 prefetch(pointer + (line * _LINE_BYTES + _PREFETCH_DISTANCE))
+            for line in range(2):  # in a two-dimensional grid, the next block goes on along the row
+                prefetch(pointer + (max(lines) + 1 + line) * _LINE_BYTES)

@@ -129,7 +129,7 @@ def undefined_symbols(code: bytes) -> set[str]:
 
 @cache
 def entry_point(routine: Routine) -> Callable[..., int]:
-    """A routine that takes pointers and U32s, for Python to call. Other threads run meanwhile."""
+    """A routine that takes pointers, U64s and U32s, for Python to call. Other threads run meanwhile."""
     parameters = [ctypes.c_uint32 if each == U32 else ctypes.c_void_p for each in routine.parameters]
     (address,) = linker().link([routine])
     return ctypes.CFUNCTYPE(ctypes.c_uint32 if routine.result else None, *parameters)(address)

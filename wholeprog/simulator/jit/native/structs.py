@@ -10,7 +10,7 @@ import ctypes
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from wholeprog.simulator.jit.native.types import POINTER, U8, U64, Type
+from wholeprog.simulator.jit.native.types import F64, POINTER, U8, U64, Type
 from wholeprog.simulator.jit.native.values import Operand, Value, as_value, compute, emit, writing
 
 VECTOR_ALIGNMENT = 64
@@ -64,6 +64,8 @@ def advance(pointer: Value, index: Value | int, stride: Value | int) -> Value:
 
 
 def _host_type(type_: Type) -> Any:
+    if type_ == F64:
+        return ctypes.c_double
     element: Any = (_SIGNED if type_.is_signed else _UNSIGNED)[type_.bits]
     return element * type_.lanes if type_.lanes else element
 

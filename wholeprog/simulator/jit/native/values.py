@@ -24,6 +24,8 @@ class Body:
         self.declarations: dict[str, None] = {}  # an ordered set: the text is a cache key
         self.callees: dict[str, Any] = {}  # the routines of `functions.py` that it calls, by name
         self.depth = 0  # of nested branches and loops
+        # If set, it may supply an operation's result in place of an instruction. `ramps.py` has one.
+        self.simplifier: Callable[..., Value | None] | None = None
         self._names = 0
 
     def fresh(self, prefix: str) -> str:
@@ -287,8 +289,17 @@ def call_intrinsic(name: str, result: Type, *arguments: Value) -> Value:
 
 def intrinsic(name: str, *operands: Operand) -> Value:
     """An intrinsic whose operands and result share a type: "fma", "sqrt", "ctpop", "fshl", "floor"..."""
+    if (simple := _simplified(name, operands)) is not None:
+        return simple
     values = alike(*operands)
     return call_intrinsic(f"{name}.{values[0].type.mangled}", values[0].type, *values)
+
+
+def _simplified(operation: str, operands: Sequence[Operand]) -> Value | None:
+    if writing.body.simplifier is None:
+        return None
+    type_ = next(operand.type for operand in operands if isinstance(operand, Value))
+    return writing.body.simplifier(operation, *(as_value(operand, type_) for operand in operands))
 
 
 def _opcode(type_: Type, unsigned: str, signed: str, floating: str) -> str:
@@ -301,11 +312,15 @@ def _opcode(type_: Type, unsigned: str, signed: str, floating: str) -> str:
 def _arithmetic(
     left: Value, right: Operand, unsigned: str = "", signed: str = "", floating: str = ""
 ) -> Value:
+    if (simple := _simplified(unsigned, (left, right))) is not None:
+        return simple
     left, right = alike(left, right)
     return compute(left.type, f"{_opcode(left.type, unsigned, signed, floating)} {left}, {right.name}")
 
 
 def _compare(left: Value, right: Operand, unsigned: str, signed: str, floating: str) -> Value:
+    if (simple := _simplified(unsigned, (left, right))) is not None:
+        return simple
     left, right = alike(left, right)
     opcode = f"{'fcmp' if left.type.is_float else 'icmp'} {_opcode(left.type, unsigned, signed, floating)}"
     return compute(BOOL.vector(left.type.lanes), f"{opcode} {left}, {right.name}")

@@ -193,6 +193,9 @@ def packing_sources(op: Op) -> list[Value]:
 @computes("F2FP UF2FP", Unit.INTEGER, "dtype atype mode round relu satfinite", swizzles="bc")
 def pack_floats(op: Op) -> None:
     values = packing_sources(op)
+    if op.has("scale"):  # a byte for each of the two
+        scales = op.raw("scale") >> pick_swizzle(op, "scale", {"": 0, "H0": 0, "H1": 16})
+        values = [value * value_of_scale(part_of(scales, U8, place)) for place, value in enumerate(values)]
     if op.modifiers["dtype"] == "E8":
         write_packed(op, [scale_of(op, value) for value in values], 8)
         return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import S32, U32, U64, Value
+from wholeprog.simulator.jit.native.ramps import carry_of
 from wholeprog.simulator.opcodes.emitter import Op, Unit
 from wholeprog.simulator.opcodes.semantics.definition import (
     INTEGER_TYPES,
@@ -29,9 +30,9 @@ class Adder:
         if self.total is None:
             self.total = term
             return
-        self.total = self.total + term
+        before, self.total = self.total, self.total + term
         if not self.op.discards("pd") or not self.op.discards("pd2"):
-            self.carries.append(self.total < term)
+            self.carries.append(carry_of(before, term, self.total))
 
     def add_as(self, role: str, term: Value) -> None:
         """Add a term, negated or inverted as the operand is."""
