@@ -96,6 +96,7 @@ class SoftwareDevice:
             if not self._closed:
                 self._memory.unmap(memory)
                 self._loader.forget()
+                self._engine.series.forget_if_outdated()
                 if self._checking:
                     self._checking.forget()
 

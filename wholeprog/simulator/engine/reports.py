@@ -135,11 +135,14 @@ def finding_report(finding: Any, serial: int, launch: Scheduled, recent: Mapping
         access=access, what=what, whom=whom, value=finding.value, offset=finding.value * INSTRUCTION_BYTES
     )
 
+    step, lane = launch.template.program.steps[finding.pc], finding.thread % WARP_SIZE
+    if finding.other_serial and what == "read" and step.instruction.opcode.startswith(_ASYNCHRONOUS):
+        detail += "; a read must be over before an asynchronous copy starts, or else wait for it"
+
     address = finding.value if finding.bytes and finding.space == Space.GLOBAL else None
     if earlier := recent.get(finding.other_serial):
         place_of_other = finding.other_pc, finding.other_block, finding.other_thread
         other = _report(kind, f"the {what}", earlier, *place_of_other, address=address)
-    step, lane = launch.template.program.steps[finding.pc], finding.thread % WARP_SIZE
     operands = _operands(step, finding, finding.registers, lane) if finding.bytes else ()
     where = finding.pc, finding.block, finding.thread
     return _report(

@@ -79,7 +79,7 @@ class SeriesRunner:
     def note(self, launch: Scheduled, *, small: bool) -> None:
         """A launch has ended, and nothing counts or checks."""
         template = launch.template
-        self._forget_if_outdated()
+        self.forget_if_outdated()
         self.promising = False
         if not small or template.releases or template.descriptor.cluster or not template.bank0_size:
             return
@@ -96,7 +96,7 @@ class SeriesRunner:
 
     def run(self, qmd: int, words: memoryview | None = None, group_words: int = 0) -> Core | None:
         """Afterwards `state` says how far it came. Gives the core of a launch that Python must see out."""
-        self._forget_if_outdated()
+        self.forget_if_outdated()
         state, core = self.state, self._host.take_core(self._slot_bytes, 0, 0)
         state.qmd, state.words = qmd, 0 if words is None else host_address(words)
         state.groups, state.group_words = 0 if words is None else len(words) // group_words, group_words
@@ -107,7 +107,8 @@ class SeriesRunner:
         self._host.idle_cores.append(core)
         return None
 
-    def _forget_if_outdated(self) -> None:
+    def forget_if_outdated(self) -> None:
+        """Code may have changed with a doorbell or an invalidation, and templates keep mappings alive."""
         loader = self._loader
         if self._valid_for != (now := (loader.doorbells, loader.invalidations, loader.generation)):
             self._valid_for = now
