@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import wholeprog as wp
-from wholeprog.cuda.recording.loops import Loop, Step, rolled
+from wholeprog.cuda.recording.loops import RecordedLoop, RecordedStep, rolled
 
 CELLS = 64
 RECORDED = np.arange(CELLS, dtype=np.float32)
@@ -126,7 +126,7 @@ def test_what_cannot_be_replayed_is_an_error_and_spares_the_old_file(record, sce
 
 def unrolled(parts, at=()):
     for part in parts:
-        if isinstance(part, Loop):
+        if isinstance(part, RecordedLoop):
             for index in range(part.count):
                 yield from unrolled(part.body, (*at, index))
         else:
@@ -134,11 +134,11 @@ def unrolled(parts, at=()):
 
 
 def steps_of(forms):
-    return [Step(form, np.array([position])) for position, form in enumerate(forms)]
+    return [RecordedStep(form, np.array([position])) for position, form in enumerate(forms)]
 
 
 def size_of(parts):
-    return sum(size_of(part.body) if isinstance(part, Loop) else 1 for part in parts)
+    return sum(size_of(part.body) if isinstance(part, RecordedLoop) else 1 for part in parts)
 
 
 @settings(max_examples=40)

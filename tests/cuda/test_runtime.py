@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from cuda.bindings import runtime
 
+from tests.driver.conftest import install  # noqa: F401
 from wholeprog.cuda.abi import Status
 
 CORRECT = (
@@ -29,6 +30,17 @@ def test_correct_programs_are_right_and_silent(run, options, device):
     done = run(*options, "runtime.cu", "+".join(scenes))
     assert (done.status, done.err) == (0, "")
     assert done.out.splitlines() == [device, *(f"played {scene}" for scene in scenes)]
+
+
+@pytest.mark.long
+def test_the_driver_shim_serves_the_same_programs(run, install):  # noqa: F811
+    """Over the tests' model of the kernel driver, which runs kernels on the software device."""
+    driver = install()
+    done = run("--device", "nvidia", "runtime.cu", "+".join([*CORRECT, "speaking"]))
+    assert done.out.count("played") == len(CORRECT) + 1 and "kernel says 4" in done.out, done.err
+    assert done.status == 1 and "Assertion `value < 5` failed" in done.err
+    assert run("--device", "nvidia", "--record", "out.wplan", "recorded.cu", "everything").status == 0
+    driver.assert_clean()
 
 
 def test_error_codes_are_nvidias():

@@ -13,7 +13,7 @@ from collections import deque
 from wholeprog.cuda.abi import CudaError, Status
 from wholeprog.cuda.engine import ASSERT, USE_AFTER_FREE, Engine
 from wholeprog.cuda.host import HostProcess, ProgramGone
-from wholeprog.cuda.operations import Copy, HostCall
+from wholeprog.cuda.operations import HostCall, QueuedCopy
 from wholeprog.cuda.ordering import Issued
 from wholeprog.cuda.recording.recorder import Recorder
 from wholeprog.cuda.reports import Reporter, describe_work
@@ -76,7 +76,7 @@ class Backlog:
     def add(self, issued: Issued) -> None:
         self._waiting.append(issued)
         self._issued = issued.number
-        if isinstance(issued.operation, Copy) and issued.operation.staged:
+        if isinstance(issued.operation, QueuedCopy) and issued.operation.staged:
             self._staged_bytes += len(issued.operation.staged)
 
     def make_room(self) -> None:

@@ -50,7 +50,7 @@ class Origin(NamedTuple):
 
 
 @dataclass(eq=False)
-class Pool:
+class MemoryPool:
     """A memory pool. It caches nothing, so that a freed address stays invalid."""
 
     options: dict[int, int] = field(default_factory=dict)
@@ -59,7 +59,7 @@ class Pool:
 
 
 @dataclass(eq=False)
-class Block:
+class MemoryBlock:
     """One allocation.
 
     Attributes:
@@ -81,7 +81,7 @@ class Block:
     flags: int = 0
     variables: tuple[tuple[str, int, int], ...] = ()
     in_graph: bool = False
-    pool: Pool | None = None
+    pool: MemoryPool | None = None
 
     @property
     def name(self) -> str:
@@ -114,33 +114,38 @@ class BlockTable:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._starts: list[int] = []
-        self._blocks: dict[int, Block] = {}
-        self._freed: deque[Block] = deque(maxlen=_REMEMBERED_FREES)
+        self._blocks: dict[int, MemoryBlock] = {}
+        self._freed: deque[MemoryBlock] = deque(maxlen=_REMEMBERED_FREES)
         self._counts: Counter[str] = Counter()
         self._next = ADDRESSES.start
 
-    def live(self) -> list[Block]:
+    def live(self) -> list[MemoryBlock]:
         return [block for block in dict.fromkeys(self._blocks.values()) if block.allocation]
 
-    def reserve(self, kind: BlockKind, size: int, origin: Origin) -> Block:
+    def reserve(self, kind: BlockKind, size: int, origin: Origin) -> MemoryBlock:
         """A block with an address of its own, which `map` gives its memory."""
         if size > min(self._device.raw.free_bytes(), len(ADDRESSES) // 2):
             raise CudaError(Status.MemoryAllocation)
         span = round_up(size, GRANULE) + _GUARD_BYTES
-        while True:
-            if self._next + span > ADDRESSES.stop:
-                self._next = ADDRESSES.start
-            last = self._starting_by(self._next + span)
-            if last is None or last.address + last.size + GRANULE <= self._next:
-                break
-            self._next = round_up(last.address + last.size, GRANULE) + _GUARD_BYTES
+        self._next = self._room_from(self._next, span) or self._room_from(ADDRESSES.start, span)
+        if not self._next:
+            self._next = ADDRESSES.start
+            raise CudaError(
+                Status.MemoryAllocation, "exec's addresses are used up: each allocation takes 1 MiB"
+            )
         prefix = _PREFIXES[kind]
-        block = Block(kind, self._counts[prefix], self._next, size, origin)
+        block = MemoryBlock(kind, self._counts[prefix], self._next, size, origin)
         self._counts[prefix] += 1
         self._next += span
         return block
 
-    def map(self, block: Block, backing: memoryview | None = None) -> Block:
+    def _room_from(self, address: int, span: int) -> int:
+        """The first address from there on with so many free bytes, or 0."""
+        while (last := self._starting_by(address + span)) and last.address + last.size + GRANULE > address:
+            address = round_up(last.address + last.size, GRANULE) + _GUARD_BYTES
+        return address if address + span <= ADDRESSES.stop else 0
+
+    def map(self, block: MemoryBlock, backing: memoryview | None = None) -> MemoryBlock:
         try:
             (allocation,) = self._device.allocate([Request(block.size, Usage.DATA, block.address, backing)])
         except DeviceError as error:
@@ -153,7 +158,7 @@ class BlockTable:
             self._blocks[start] = block
         return block
 
-    def free(self, block: Block, origin: Origin) -> None:
+    def free(self, block: MemoryBlock, origin: Origin) -> None:
         """The device must be idle."""
         block.allocation, block.freed = None, origin
         if not block.in_graph:
@@ -162,7 +167,7 @@ class BlockTable:
             self._freed.append(block)
         self._device.collect()
 
-    def find(self, address: int) -> tuple[Block, int] | None:
+    def find(self, address: int) -> tuple[MemoryBlock, int] | None:
         """The block that holds an address, and the offset in it."""
         position = bisect_right(self._starts, address)
         if position:
@@ -171,7 +176,7 @@ class BlockTable:
                 return block, address - start
         return None
 
-    def pointees(self, kernel: KernelImage, arguments: bytes) -> dict[int, Block]:
+    def pointees(self, kernel: KernelImage, arguments: bytes) -> dict[int, MemoryBlock]:
         """By offset, the block that each aligned word of a launch's arguments points into, or just past."""
         found = {}
         for place in _pointer_places(kernel):
@@ -180,7 +185,7 @@ class BlockTable:
                 found[place] = pointee[0]
         return found
 
-    def nearest(self, address: int) -> Block | None:
+    def nearest(self, address: int) -> MemoryBlock | None:
         """For a report: the block, live or freed, that holds a device address or that it has just missed."""
         reach = _GUARD_BYTES // 2
         near = (self._starting_by(address + reach), *reversed(self._freed))
@@ -188,12 +193,12 @@ class BlockTable:
             (b for b in near if b and b.address - reach <= address < b.address + b.size + reach), None
         )
 
-    def _starting_by(self, address: int) -> Block | None:
+    def _starting_by(self, address: int) -> MemoryBlock | None:
         position = bisect_right(self._starts, address)
         block = self._blocks[self._starts[position - 1]] if position else None
         return block if block and block.address == self._starts[position - 1] else None
 
-    def _starts_of(self, block: Block) -> set[int]:
+    def _starts_of(self, block: MemoryBlock) -> set[int]:
         return {block.address, block.host_address or block.address}
 
 

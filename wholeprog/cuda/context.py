@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 from wholeprog.cuda.abi import CudaError, Shape, Status, require
 from wholeprog.cuda.arguments import ArgumentReader
 from wholeprog.cuda.backlog import Backlog
-from wholeprog.cuda.blocks import Block, BlockKind, BlockTable, Origin
+from wholeprog.cuda.blocks import BlockKind, BlockTable, MemoryBlock, Origin
 from wholeprog.cuda.host import HostProcess
 from wholeprog.cuda.modules import DeviceCode, LoadedModule, Registry
 from wholeprog.cuda.operations import Free
 from wholeprog.cuda.recording.recorder import Recorder
 from wholeprog.cuda.reports import Reporter
-from wholeprog.cuda.streams import LEGACY_HANDLE, PER_THREAD_HANDLE, Stream, Streams
+from wholeprog.cuda.streams import LEGACY_HANDLE, PER_THREAD_HANDLE, CudaStream, Streams
 from wholeprog.encoding.targets import KIB, Target
 from wholeprog.findings import Checks
 from wholeprog.regions.kernel import KernelImage
@@ -46,7 +46,7 @@ class Settings:
 
 
 @dataclass(eq=False)
-class Function:
+class CudaFunction:
     """A kernel, with the attributes that the program has set on it."""
 
     kernel: KernelImage
@@ -68,7 +68,7 @@ class Context:
         self.streams = Streams(self.backlog, check=bool(settings.checks))
         self.blocks: BlockTable = self.backlog.engine.blocks
         self.modules: dict[DeviceCode, LoadedModule] = {}
-        self.functions: dict[int, Function] = {}
+        self.functions: dict[int, CudaFunction] = {}
         self.options: dict[object, int] = {}  # limits, flags and preferences that the program has set
         self.recording = Recorder(self.backlog.engine, host) if settings.record else None
         self.backlog.recorder = self.recording
@@ -95,12 +95,12 @@ class Context:
     def forget(self, thing: object) -> None:
         self._objects.pop(self._handles.pop(thing, 0), None)
 
-    def new_stream(self, name: str, flags: int = 0, priority: int = 0) -> Stream:
-        stream = Stream(name, 0, flags, priority)
+    def new_stream(self, name: str, flags: int = 0, priority: int = 0) -> CudaStream:
+        stream = CudaStream(name, 0, flags, priority)
         stream.handle = self.handle(stream)
         return stream
 
-    def give_stack(self, function: Function, size: int) -> None:
+    def give_stack(self, function: CudaFunction, size: int) -> None:
         """A kernel with no stack at all neither recurses nor calls alloca, so it is left alone."""
         if 0 < function.kernel.stack < size:
             owners, before = self.backlog.engine.owners, function.kernel
@@ -165,13 +165,13 @@ class Caller:
         self.capture_mode = GLOBAL_CAPTURE
 
     @cached_property
-    def _own_stream(self) -> Stream:
+    def _own_stream(self) -> CudaStream:
         return self.context.new_stream(f"per-thread stream {next(self.context.stream_numbers)}")
 
-    def stream(self, handle: int = 0) -> Stream:
+    def stream(self, handle: int = 0) -> CudaStream:
         if handle == PER_THREAD_HANDLE or (not handle and self.per_thread):
             return self._own_stream
-        return self.streams.legacy if handle <= LEGACY_HANDLE else self.context.find(Stream, handle)
+        return self.streams.legacy if handle <= LEGACY_HANDLE else self.context.find(CudaStream, handle)
 
     def refuse_during_capture(self) -> None:
         """For a call that a graph could not replay. The capture's mode says whose calls it forbids."""
@@ -182,7 +182,7 @@ class Caller:
             if anyones or (capture.thread is self and capture.mode != RELAXED_CAPTURE):
                 raise capture.invalidate(Status.StreamCaptureUnsupported)
 
-    def allocate(self, kind: BlockKind, size: int, *, shared: bool = False) -> Block:
+    def allocate(self, kind: BlockKind, size: int, *, shared: bool = False) -> MemoryBlock:
         """If `shared`, the program can use the block too, at the same address."""
         try:
             block = self.blocks.reserve(kind, size, self.origin)
@@ -194,7 +194,7 @@ class Caller:
         block.host_address = block.address
         return self.blocks.map(block, self.host.share(self.thread, block.address, size))
 
-    def free(self, block: Block) -> None:
+    def free(self, block: MemoryBlock) -> None:
         self.streams.run_now(Free(self.origin, block))
         if block.is_shared:
             self.host.unshare(self.thread, block.address, block.size)
@@ -208,10 +208,10 @@ class Caller:
                 self.host.put(pointer, block.address + offset)
         return modules[code]
 
-    def _allocate_section(self, size: int, shared: bool) -> Block:
+    def _allocate_section(self, size: int, shared: bool) -> MemoryBlock:
         return self.allocate(BlockKind.MODULE, size, shared=shared)
 
-    def function(self, address: int) -> Function:
+    def function(self, address: int) -> CudaFunction:
         """By the address of its stand-in on the host, which is also its handle."""
         context = self.context
         if address not in context.functions:
@@ -221,13 +221,13 @@ class Caller:
             kernel = module.kernel(registered.symbol)
             context.backlog.engine.owners[kernel] = module
             most_dynamic = max(DEFAULT_SHARED_BYTES - kernel.static_shared, 0)
-            context.functions[address] = Function(
+            context.functions[address] = CudaFunction(
                 kernel, ArgumentReader(kernel), most_dynamic, kernel.cluster
             )
             context.give_stack(context.functions[address], context.options.get(STACK_LIMIT, 0))
         return context.functions[address]
 
-    def variable(self, address: int) -> tuple[Block, int, int]:
+    def variable(self, address: int) -> tuple[MemoryBlock, int, int]:
         """Its block, offset and size. A __managed__ variable is named by its real address."""
         if registered := self.context.registry.variables.get(address):
             variables = self.module(registered.code).variables

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from operator import floordiv
 
-from wholeprog.cuda.blocks import Block
-from wholeprog.cuda.operations import Launch, LaunchShape
+from wholeprog.cuda.blocks import MemoryBlock
+from wholeprog.cuda.operations import LaunchShape, QueuedLaunch
 from wholeprog.cuda.ordering import Issued
 from wholeprog.device import RawFault, Usage
 from wholeprog.encoding.bank0 import header_bytes
@@ -78,7 +78,7 @@ class Dispatcher:
     def __init__(
         self,
         device: Device,
-        sections: Callable[[KernelImage, int], dict[Section, Block]],
+        sections: Callable[[KernelImage, int], dict[Section, MemoryBlock]],
         name_fault: Callable[[RawFault], DeviceFault],
         pause: Callable[[int], None],
     ) -> None:
@@ -106,7 +106,7 @@ class Dispatcher:
             self._code[kernel], self._needs_set_up = code, True
         return self._code[kernel].address
 
-    def add(self, issued: Issued, launch: Launch) -> None:
+    def add(self, issued: Issued, launch: QueuedLaunch) -> None:
         template = self._template(launch.shape)
         size = self._version.slot + template.bank_bytes
         if self._end + size > _STAGING_BYTES or len(self._methods) > _METHOD_BYTES // 2:

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.cuda.blocks import Block, BlockKind, BlockTable
+from wholeprog.cuda.blocks import BlockKind, BlockTable, MemoryBlock
 from wholeprog.cuda.dispatch import Dispatcher
 from wholeprog.cuda.host import HostProcess
 from wholeprog.cuda.host_races import HostRaces
 from wholeprog.cuda.modules import LoadedModule
-from wholeprog.cuda.operations import Allocate, Copy, Fill, Free, Launch, Rows, Timestamp
+from wholeprog.cuda.operations import Allocate, Free, QueuedCopy, QueuedFill, QueuedLaunch, Rows, Timestamp
 from wholeprog.cuda.ordering import Issued
-from wholeprog.cuda.races import Party, StreamRaces, Use, party_of, touches, touches_of_rows
+from wholeprog.cuda.races import MemoryUse, Party, StreamRaces, party_of, touches, touches_of_rows
 from wholeprog.cuda.reports import Reporter, describe_place, describe_work, work_facts
 from wholeprog.device import RawFault
 from wholeprog.errors import DeviceFault
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 USE_AFTER_FREE, ASSERT = "use-after-free", "assert"
 _LAUNCH_RACE = "launch-race"
 _PIECE_BYTES = 1 << 24  # a multiple of every element's size
-_VERBS = {Use.READ: "read", Use.WRITE: "written", Use.ATOMIC: "updated atomically"}
+_VERBS = {MemoryUse.READ: "read", MemoryUse.WRITE: "written", MemoryUse.ATOMIC: "updated atomically"}
 
 
 class Engine:
@@ -57,7 +57,7 @@ class Engine:
         self.device, self._host, self._reporter = device, host, reporter
         self.blocks = BlockTable(device)
         self.owners: dict[KernelImage, LoadedModule] = {}
-        self.mirrored: set[Block] = set()
+        self.mirrored: set[MemoryBlock] = set()
         self.dispatcher = Dispatcher(device, self.sections, self._name_fault, pause)
         self._races = StreamRaces() if checks else None
         self.host_races = HostRaces(host) if checks else None
@@ -72,7 +72,7 @@ class Engine:
 
     def run(self, issued: Issued) -> None:
         operation = issued.operation
-        if isinstance(operation, Launch):
+        if isinstance(operation, QueuedLaunch):
             if self.mirrored:
                 self._launch_with_mirrors(issued, operation)
             else:
@@ -80,24 +80,26 @@ class Engine:
             return
         self.dispatcher.flush(marked=isinstance(operation, Timestamp))
         match operation:
-            case Copy(source=source, destination=destination):
-                self._use(issued, source, Use.READ)
+            case QueuedCopy(source=source, destination=destination):
+                self._use(issued, source, MemoryUse.READ)
                 data, operation.staged = operation.staged or self.read(source), None
                 if source.block and self.host_races and self.host_races.has_changed(operation, data):
-                    self._race_with_host(Party(issued, Use.READ, None), source.block, source.start, "changed")
-                self._use(issued, destination, Use.WRITE)
+                    self._race_with_host(
+                        Party(issued, MemoryUse.READ, None), source.block, source.start, "changed"
+                    )
+                self._use(issued, destination, MemoryUse.WRITE)
                 self.write(destination, data)
                 self._charge(destination.size, all(map(_is_on_device, (source, destination))))
-            case Fill(destination=destination, element=element):
-                self._use(issued, destination, Use.WRITE)
+            case QueuedFill(destination=destination, element=element):
+                self._use(issued, destination, MemoryUse.WRITE)
                 self._fill(destination, element)
                 self._charge(destination.size, True)
             case Allocate(block=block):
                 if block.allocation is None:
                     self.blocks.map(block)
-                self._use(issued, Rows(block, 0, block.size), Use.WRITE)
+                self._use(issued, Rows(block, 0, block.size), MemoryUse.WRITE)
             case Free(block=block):
-                self._use(issued, Rows(block, 0, block.size), Use.WRITE)
+                self._use(issued, Rows(block, 0, block.size), MemoryUse.WRITE)
                 self.mirrored.discard(block)
                 self.blocks.free(block, operation.origin)
                 if self._races and not block.in_graph:
@@ -139,7 +141,7 @@ class Engine:
             gbps = card.memory_gbps if on_device else card.link_gbps or card.memory_gbps
             self._copying_nanoseconds += 1000 * card.launch_microseconds + size / gbps
 
-    def _launch_with_mirrors(self, issued: Issued, launch: Launch) -> None:
+    def _launch_with_mirrors(self, issued: Issued, launch: QueuedLaunch) -> None:
         """Only the bytes that the kernel changed go back: the host may have written others meanwhile."""
         before = {block: self.read(Rows(block, 0, block.size)) for block in self.mirrored}
         self.dispatcher.flush()
@@ -155,7 +157,7 @@ class Engine:
                 np.frombuffer(merged, np.uint8)[changed - span.start] = after[changed]
                 self.write(span, merged)
 
-    def sections(self, kernel: KernelImage, code_address: int) -> dict[Section, Block]:
+    def sections(self, kernel: KernelImage, code_address: int) -> dict[Section, MemoryBlock]:
         return self.owners[kernel].sections_of(kernel, code_address)
 
     def _collect_output(self) -> None:
@@ -173,7 +175,7 @@ class Engine:
         log.memory.write(0, memoryview(bytes(log.size)))
         return lines
 
-    def _use(self, issued: Issued, rows: Rows, use: Use) -> None:
+    def _use(self, issued: Issued, rows: Rows, use: MemoryUse) -> None:
         if rows.block and rows.block.allocation is None:
             place = describe_place(self._host, rows.block, rows.start)
             message = f"{USE_AFTER_FREE}: {describe_work(self._host, issued)}\n  {place}"
@@ -184,7 +186,7 @@ class Engine:
     def _check_launch(self, qmd: int, _: int, ranges: NDArray[Any]) -> None:
         """`ranges` are the bytes that a launch has touched, none of which crosses the end of a block."""
         issued = self.dispatcher.batch[qmd]
-        assert isinstance(issued.operation, Launch)
+        assert isinstance(issued.operation, QueuedLaunch)
         code = self.dispatcher.code_address(issued.operation.shape.kernel)
         ranges = ranges[np.argsort(ranges["start"], kind="stable")]
         starts, stops, pcs = (ranges[name].astype(np.int64) for name in ("start", "stop", "pc"))
@@ -196,31 +198,31 @@ class Engine:
                 continue
             block = found[0]
             end = int(starts.searchsorted(block.address + block.size))
-            for use in Use:
+            for use in MemoryUse:
                 if len(chosen := first + np.flatnonzero(ranges["kind"][first:end] == use)):
                     offsets = starts[chosen] - block.address, stops[chosen] - block.address
                     self._check(issued, block, use, touches(issued, *offsets, pcs[chosen] - code))
             first = end
 
-    def _check(self, issued: Issued, block: Block, use: Use, touched: NDArray[Any]) -> None:
+    def _check(self, issued: Issued, block: MemoryBlock, use: MemoryUse, touched: NDArray[Any]) -> None:
         assert self._races and self.host_races
         for offset, *parties in self._races.add(issued, block, use, touched):
             headline = "no stream, event or synchronisation orders two uses of the same memory"
             self._report_race(headline, block, offset, parties)
-        if use is not Use.READ:
+        if use is not MemoryUse.READ:
             self.host_races.note_change(block)
         if (
-            use is Use.WRITE
+            use is MemoryUse.WRITE
             and (early := self.host_races.early_use(issued.operation, block, touched)) is not None
         ):
             self._race_with_host(party_of(touched[0], use), block, early, "used")
 
-    def _race_with_host(self, party: Party, block: Block, offset: int, verb: str) -> None:
+    def _race_with_host(self, party: Party, block: MemoryBlock, offset: int, verb: str) -> None:
         self._report_race(
             f"the host {verb} memory without waiting for the work on it", block, offset, [party]
         )
 
-    def _report_race(self, headline: str, block: Block, offset: int, parties: list[Party]) -> None:
+    def _report_race(self, headline: str, block: MemoryBlock, offset: int, parties: list[Party]) -> None:
         """Such a race stops nothing: the work has run in one of the orders that were possible."""
         cause = (block.origin, frozenset(each.issued.operation.origin for each in parties))
         if cause in self._raced:
@@ -255,7 +257,7 @@ class Engine:
         elif fault.address and self._host.is_mapped(fault.address):
             lines.append("that is the address of the host's own memory, which the device cannot reach")
         if fault.qmd is not None and (issued := self.dispatcher.batch.get(fault.qmd)):
-            assert isinstance(issued.operation, Launch)
+            assert isinstance(issued.operation, QueuedLaunch)
             pc = fault.pc and fault.pc - self.dispatcher.code_address(issued.operation.shape.kernel)
             lines.append(f"in {describe_work(self._host, issued, pc)}")
             facts |= work_facts(self._host, issued, pc)

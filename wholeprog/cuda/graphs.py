@@ -13,36 +13,36 @@ from wholeprog.cuda.ordering import START, Clock
 
 
 @dataclass(eq=False)
-class Node:
+class GraphNode:
     """A step of a graph. Its `work` is None if it only joins its parents."""
 
-    graph: Graph
+    graph: CudaGraph
     work: Work
-    parents: list[Node]
+    parents: list[GraphNode]
     enabled: bool = True
 
 
 @dataclass(eq=False)
-class Graph:
+class CudaGraph:
     """Nodes in the order in which they were added. A copy knows each of its nodes by the `originals`."""
 
-    nodes: list[Node] = field(default_factory=list)
-    originals: dict[Node, Node] = field(default_factory=dict)
+    nodes: list[GraphNode] = field(default_factory=list)
+    originals: dict[GraphNode, GraphNode] = field(default_factory=dict)
 
-    def add(self, work: Work, parents: list[Node]) -> Node:
-        self.nodes.append(Node(self, work, list(dict.fromkeys(parents))))
+    def add(self, work: Work, parents: list[GraphNode]) -> GraphNode:
+        self.nodes.append(GraphNode(self, work, list(dict.fromkeys(parents))))
         return self.nodes[-1]
 
-    def copy(self) -> Graph:
-        copy = Graph()
+    def copy(self) -> CudaGraph:
+        copy = CudaGraph()
         copy.originals = {node: replace(node, graph=copy) for node in self.nodes}
         copy.nodes = list(copy.originals.values())
         for node in copy.nodes:
             node.parents = [copy.originals[parent] for parent in node.parents]
-            node.work = node.work.copy() if isinstance(node.work, Graph) else node.work
+            node.work = node.work.copy() if isinstance(node.work, CudaGraph) else node.work
         return copy
 
-    def in_order(self) -> list[Node]:
+    def in_order(self) -> list[GraphNode]:
         """Parents first, and otherwise as they were added where that is possible."""
         positions = {node: position for position, node in enumerate(self.nodes)}
         if all(positions[parent] < positions[node] for node in self.nodes for parent in node.parents):
@@ -57,7 +57,7 @@ class Graph:
 class Executable:
     """An instantiated graph. Its launches follow one another, whichever streams they are in."""
 
-    graph: Graph
+    graph: CudaGraph
     flags: int
     clock: Clock = START
 
@@ -66,11 +66,11 @@ class Executable:
 class Capture:
     """A graph that streams are adding to. `tails` has what each one's next node follows, by handle."""
 
-    graph: Graph
+    graph: CudaGraph
     first_stream: int
     thread: object
     mode: int
-    tails: dict[int, list[Node]]
+    tails: dict[int, list[GraphNode]]
     invalidated: bool = False
     ended: bool = False
 
@@ -80,24 +80,24 @@ class Capture:
 
 
 @dataclass(eq=False)
-class Event:
+class CudaEvent:
     """What its last record stands for: a point in a stream, or the nodes of a capture."""
 
     flags: int
     clock: Clock = START
     timestamp: Timestamp | None = None
-    captured: tuple[Capture, list[Node]] | None = None
+    captured: tuple[Capture, list[GraphNode]] | None = None
 
 
 @dataclass(frozen=True)
 class EventRecord:
     origin: Origin
-    event: Event
+    event: CudaEvent
 
 
 @dataclass(frozen=True)
 class EventWait:
-    event: Event
+    event: CudaEvent
 
 
-Work: TypeAlias = Operation | EventRecord | EventWait | Graph | None
+Work: TypeAlias = Operation | EventRecord | EventWait | CudaGraph | None

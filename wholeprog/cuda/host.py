@@ -141,7 +141,10 @@ class HostProcess:
 
     def share(self, thread: socket.socket, address: int, size: int) -> memoryview:
         """Give the program memory at a device address, and return the same pages as we see them."""
-        ours = memoryview(self._shared)[address : address + size]
+        try:
+            ours = memoryview(self._shared)[address : address + size]
+        except OSError as error:
+            raise CudaError(Status.MemoryAllocation, f"no memory can be shared: {error.strerror}") from None
         access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED_NOREPLACE
         arguments = (address, size, access, flags, self.greeting.shared_file, address)
         if run_on(thread, self.greeting.mmap, *arguments) != address:

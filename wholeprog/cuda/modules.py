@@ -9,7 +9,7 @@ from wholeprog.compiler.builders import FatbinBuilder, PtxBuilder
 from wholeprog.compiler.options import parse_options
 from wholeprog.compiler.sources import decode
 from wholeprog.cuda.abi import CudaError, Status
-from wholeprog.cuda.blocks import Block, BlockKind
+from wholeprog.cuda.blocks import BlockKind, MemoryBlock
 from wholeprog.encoding.targets import Target
 from wholeprog.errors import PlanError
 from wholeprog.realize.code import section_size
@@ -71,7 +71,9 @@ class LoadedModule:
         allocate: makes a block of so many bytes, which the host shares if the second argument is true.
     """
 
-    def __init__(self, code: DeviceCode, target: Target, allocate: Callable[[int, bool], Block]) -> None:
+    def __init__(
+        self, code: DeviceCode, target: Target, allocate: Callable[[int, bool], MemoryBlock]
+    ) -> None:
         try:
             data, self.built_for = _built(code.data, target)
             cubin, elf = read_cubin(data, target), read_elf(data)
@@ -81,8 +83,8 @@ class LoadedModule:
         self._kernels = {kernel.symbol: kernel for kernel in cubin.kernels}
         self._refused = {kernel.symbol: kernel for kernel in cubin.refused}
         sections = {each.name: each for kernel in cubin.kernels for each in kernel.sections}
-        self.blocks: dict[Section, Block] = {}
-        self.variables: dict[str, tuple[Block, int, int]] = {}
+        self.blocks: dict[Section, MemoryBlock] = {}
+        self.variables: dict[str, tuple[MemoryBlock, int, int]] = {}
         for name in filter(elf.by_name.__contains__, MODULE_SECTIONS):
             stored = elf.by_name[name]
             section = sections.get(name) or Section(name, stored.size, bytes(stored.data))
@@ -110,7 +112,7 @@ class LoadedModule:
             )
         return self._kernels[symbol]
 
-    def sections_of(self, kernel: KernelImage, code_address: int) -> dict[Section, Block]:
+    def sections_of(self, kernel: KernelImage, code_address: int) -> dict[Section, MemoryBlock]:
         """The memory of all that a kernel reaches. Its own sections may point into its code."""
         own = [section for section in kernel.sections if section not in self.blocks and section.size]
         self.blocks.update({section: self._allocate(section_size(section), False) for section in own})

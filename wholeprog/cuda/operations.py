@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from wholeprog.cuda.abi import Shape
-from wholeprog.cuda.blocks import Block, Origin
+from wholeprog.cuda.blocks import MemoryBlock, Origin
 from wholeprog.regions.kernel import KernelImage
 
 
@@ -23,7 +23,7 @@ class LaunchShape(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Launch:
+class QueuedLaunch:
     """A kernel with its arguments, which are the bytes of bank 0 from the first parameter on.
 
     `function` is the handle by which the program named the kernel.
@@ -43,7 +43,7 @@ class Rows:
         block: None for the program's pageable memory, and then `start` is an address, not an offset.
     """
 
-    block: Block | None
+    block: MemoryBlock | None
     start: int
     width: int
     height: int = 1
@@ -77,7 +77,7 @@ class Rows:
 
 
 @dataclass(slots=True, eq=False)
-class Copy:
+class QueuedCopy:
     """A copy. `staged` holds a pageable source's bytes, which the program may change after the call."""
 
     origin: Origin
@@ -87,7 +87,7 @@ class Copy:
 
 
 @dataclass(slots=True, eq=False)
-class Fill:
+class QueuedFill:
     origin: Origin
     destination: Rows
     element: bytes
@@ -105,13 +105,13 @@ class Allocate:
     """The point in a stream or a graph from which a block may be used."""
 
     origin: Origin
-    block: Block
+    block: MemoryBlock
 
 
 @dataclass(slots=True, eq=False)
 class Free:
     origin: Origin
-    block: Block
+    block: MemoryBlock
 
 
 @dataclass(slots=True, eq=False)
@@ -122,4 +122,4 @@ class Timestamp:
     nanoseconds: int = 0
 
 
-Operation: TypeAlias = Launch | Copy | Fill | HostCall | Allocate | Free | Timestamp
+Operation: TypeAlias = QueuedLaunch | QueuedCopy | QueuedFill | HostCall | Allocate | Free | Timestamp

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from wholeprog.cuda.blocks import Block
+from wholeprog.cuda.blocks import MemoryBlock
 from wholeprog.cuda.operations import Rows
 from wholeprog.cuda.ordering import Issued
 
@@ -21,13 +21,13 @@ NO_PC = -1
 _LOGGED = 256  # operations whose touches wait before they are merged
 
 
-class Use(IntEnum):
+class MemoryUse(IntEnum):
     READ = 0
     WRITE = 1
     ATOMIC = 2
 
-    def conflicts(self, other: Use) -> bool:
-        return self is not other or self is Use.WRITE
+    def conflicts(self, other: MemoryUse) -> bool:
+        return self is not other or self is MemoryUse.WRITE
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Party:
     """One side of a race."""
 
     issued: Issued
-    use: Use
+    use: MemoryUse
     pc: int | None
 
 
@@ -89,13 +89,15 @@ class StreamRaces:
     """Is told what each operation touched, in the order in which they were issued."""
 
     def __init__(self) -> None:
-        self._history: WeakKeyDictionary[Block, dict[tuple[int, Use], _LastTouches]] = WeakKeyDictionary()
+        self._history: WeakKeyDictionary[MemoryBlock, dict[tuple[int, MemoryUse], _LastTouches]] = (
+            WeakKeyDictionary()
+        )
 
-    def forget(self, block: Block) -> None:
+    def forget(self, block: MemoryBlock) -> None:
         self._history.pop(block, None)
 
     def add(
-        self, issued: Issued, block: Block, use: Use, new: NDArray[Any]
+        self, issued: Issued, block: MemoryBlock, use: MemoryUse, new: NDArray[Any]
     ) -> Iterator[tuple[int, Party, Party]]:
         """Yields the offset and the two parties of each race that these touches are part of."""
         history = self._history.setdefault(block, {})
@@ -117,5 +119,5 @@ class StreamRaces:
         history.setdefault((issued.lane, use), _LastTouches()).add(new, issued.number)
 
 
-def party_of(touch: Any, use: Use) -> Party:
+def party_of(touch: Any, use: MemoryUse) -> Party:
     return Party(touch["issued"], use, None if touch["pc"] == NO_PC else int(touch["pc"]))

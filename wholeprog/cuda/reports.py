@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from wholeprog.cuda.blocks import Block, BlockKind, Origin
+from wholeprog.cuda.blocks import BlockKind, MemoryBlock, Origin
 from wholeprog.cuda.host import HostProcess
-from wholeprog.cuda.operations import Launch
+from wholeprog.cuda.operations import QueuedLaunch
 from wholeprog.cuda.ordering import Issued
 from wholeprog.regions.kernel import KernelImage
 
@@ -49,7 +49,7 @@ def source_lines(kernel: KernelImage, pc: int | None) -> list[str]:
 def describe_work(host: HostProcess, issued: Issued, pc: int | None = None) -> str:
     """`pc` is the offset of an instruction in a launch's kernel."""
     operation = issued.operation
-    if not isinstance(operation, Launch):
+    if not isinstance(operation, QueuedLaunch):
         return f"{describe_call(host, operation.origin)}, in {issued.place}"
     kernel = operation.shape.kernel
     lines = ", inlined at ".join(source_lines(kernel, pc)) or ("" if pc is None else f"PC {pc:#06x}")
@@ -60,7 +60,7 @@ def describe_work(host: HostProcess, issued: Issued, pc: int | None = None) -> s
 def work_facts(host: HostProcess, issued: Issued, pc: int | None) -> dict[str, Any]:
     """The attributes of a `DeviceFault` that say what ran. Rules that suppress findings match these."""
     operation = issued.operation
-    if not isinstance(operation, Launch):
+    if not isinstance(operation, QueuedLaunch):
         return {"source": host.site(operation.origin.frames).removeprefix(" at ").strip() or None}
     lines = source_lines(operation.shape.kernel, pc)
     return {
@@ -71,7 +71,7 @@ def work_facts(host: HostProcess, issued: Issued, pc: int | None) -> dict[str, A
     }
 
 
-def describe_place(host: HostProcess, block: Block, offset: int) -> str:
+def describe_place(host: HostProcess, block: MemoryBlock, offset: int) -> str:
     if block.kind is BlockKind.MODULE:
         name, start, size = max(
             (each for each in block.variables if each[1] <= max(offset, 0)),

@@ -11,7 +11,7 @@ import traceback
 from contextlib import suppress
 
 from wholeprog.cuda.abi import CudaError, Status
-from wholeprog.cuda.api import CALLS, Call
+from wholeprog.cuda.api import CALLS, ApiCall
 from wholeprog.cuda.blocks import Origin
 from wholeprog.cuda.context import Caller, Context, Settings
 from wholeprog.cuda.host import FRAMES, REPLY, Greeting, HostProcess, ProgramGone, run_on
@@ -126,7 +126,7 @@ def _converse(caller: Caller) -> None:
         thread.send(REPLY.pack(0, result, 0, 0, 0, 0, 0) if result else _SUCCESS)
 
 
-def _answer(caller: Caller, call: Call, arguments: tuple[object, ...], flags: int) -> int | None:
+def _answer(caller: Caller, call: ApiCall, arguments: tuple[object, ...], flags: int) -> int | None:
     context = caller.context
     try:
         if context.backlog.closed:
@@ -162,6 +162,6 @@ def _refuse(caller: Caller, name: int) -> None:
 
 
 _OURS = {
-    FINISH: Call("exit", _finish, struct.Struct(""), False),
-    REFUSAL: Call("", _refuse, struct.Struct("Q"), False),
+    FINISH: ApiCall("exit", _finish, struct.Struct(""), False),
+    REFUSAL: ApiCall("", _refuse, struct.Struct("Q"), False),
 }

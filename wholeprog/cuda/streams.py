@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from wholeprog.cuda.abi import CudaError, Status
 from wholeprog.cuda.backlog import Backlog
-from wholeprog.cuda.graphs import Capture, EventRecord, EventWait, Graph, Node, Work
-from wholeprog.cuda.operations import Launch, Operation, Timestamp
+from wholeprog.cuda.graphs import Capture, CudaGraph, EventRecord, EventWait, GraphNode, Work
+from wholeprog.cuda.operations import Operation, QueuedLaunch, Timestamp
 from wholeprog.cuda.ordering import START, Clock, Lanes, later
 
 LEGACY_HANDLE, PER_THREAD_HANDLE = 1, 2
@@ -16,7 +16,7 @@ DISABLE_TIMING = 2  # cudaEventDisableTiming
 
 
 @dataclass(eq=False)
-class Stream:
+class CudaStream:
     """A stream. `clock` follows all that it has been given, and `attributes` are hints that we only keep."""
 
     name: str
@@ -33,8 +33,8 @@ class Streams:
 
     def __init__(self, backlog: Backlog, *, check: bool) -> None:
         self._backlog, self._lanes = backlog, Lanes(exact=check)
-        self.legacy = Stream("the default stream", LEGACY_HANDLE)
-        self.capturing: list[Stream] = []
+        self.legacy = CudaStream("the default stream", LEGACY_HANDLE)
+        self.capturing: list[CudaStream] = []
         self._blocking = START  # follows all work of the streams that synchronise with the legacy stream
         self._waited = START  # the host has seen all this end, so whatever it issues now follows it
 
@@ -42,7 +42,7 @@ class Streams:
     def everything(self) -> Clock:
         return self._lanes.ends
 
-    def clock_of(self, stream: Stream) -> Clock:
+    def clock_of(self, stream: CudaStream) -> Clock:
         """What the next work in a stream follows."""
         if stream.flags & NON_BLOCKING:
             return stream.clock
@@ -53,7 +53,7 @@ class Streams:
                 raise other.capture.invalidate(Status.StreamCaptureImplicit)
         return later(stream.clock, self._blocking)
 
-    def enqueue(self, stream: Stream, work: Work, after: Clock = START) -> None:
+    def enqueue(self, stream: CudaStream, work: Work, after: Clock = START) -> None:
         if capture := stream.capture:
             if capture.invalidated:
                 raise CudaError(Status.StreamCaptureInvalidated)
@@ -85,11 +85,11 @@ class Streams:
     def _issue(self, work: Work, place: str, after: Clock) -> Clock:
         """Returns the clock that follows the work."""
         match work:
-            case Launch():  # first, since it is by far the commonest
+            case QueuedLaunch():  # first, since it is by far the commonest
                 pass
             case None:
                 return after
-            case Graph():
+            case CudaGraph():
                 return self._issue_graph(work, f"a graph in {place}", after)
             case EventWait(event):
                 return later(after, event.clock)
@@ -101,8 +101,8 @@ class Streams:
         self._backlog.add(issued)
         return issued.clock
 
-    def _issue_graph(self, graph: Graph, place: str, start: Clock) -> Clock:
-        clocks: dict[Node, Clock] = {}
+    def _issue_graph(self, graph: CudaGraph, place: str, start: Clock) -> Clock:
+        clocks: dict[GraphNode, Clock] = {}
         end = start
         for node in graph.in_order():
             after = start

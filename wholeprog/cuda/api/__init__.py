@@ -13,9 +13,9 @@ from wholeprog.cuda.api import (
     registration,
     synchronization,
 )
-from wholeprog.cuda.api.calls import CALLS, Call
+from wholeprog.cuda.api.calls import CALLS, ApiCall
 
 __all__ = [
-    "CALLS", "Call", "capture", "copies", "devices", "driver", "graph_building", "graph_launching",
+    "CALLS", "ApiCall", "capture", "copies", "devices", "driver", "graph_building", "graph_launching",
     "launches", "libraries", "memory", "registration", "synchronization",
 ]  # fmt: skip

@@ -14,7 +14,7 @@ _Answer = TypeVar("_Answer", bound=Callable[..., int | None])
 
 
 @dataclass(frozen=True)
-class Call:
+class ApiCall:
     """A function of the API. One that `needs_device` fails after a fault, and inside a host function."""
 
     name: str
@@ -23,14 +23,14 @@ class Call:
     needs_device: bool
 
 
-CALLS: list[Call] = []
+CALLS: list[ApiCall] = []
 
 
 def _register(answer: Callable[..., Any], needs_device: bool) -> None:
     hints = get_type_hints(answer, include_extras=True)
     kinds = [kind for name, kind in hints.items() if name not in ("caller", "return")]
     formats = ["Q" if kind is int else kind.__metadata__[0] for kind in kinds]
-    CALLS.append(Call(answer.__name__, answer, struct.Struct("=" + "".join(formats)), needs_device))
+    CALLS.append(ApiCall(answer.__name__, answer, struct.Struct("=" + "".join(formats)), needs_device))
 
 
 def call(answer: _Answer) -> _Answer:

@@ -8,15 +8,15 @@ from wholeprog.cuda.abi import CudaError, Status, require
 from wholeprog.cuda.api.calls import call
 from wholeprog.cuda.api.graph_building import find_graph, find_nodes
 from wholeprog.cuda.context import RELAXED_CAPTURE, Caller
-from wholeprog.cuda.graphs import Capture, Graph, Node
-from wholeprog.cuda.streams import Stream
+from wholeprog.cuda.graphs import Capture, CudaGraph, GraphNode
+from wholeprog.cuda.streams import CudaStream
 
 _NONE, _ACTIVE, _INVALIDATED = range(3)  # cudaStreamCaptureStatus
 _REPLACE_DEPENDENCIES = 1
 _EDGE_DATA_BYTES = 8
 
 
-def _begin(caller: Caller, stream: Stream, graph: Graph, tail: list[Node], mode: int) -> None:
+def _begin(caller: Caller, stream: CudaStream, graph: CudaGraph, tail: list[GraphNode], mode: int) -> None:
     require(mode <= RELAXED_CAPTURE)
     require(stream is not caller.streams.legacy, Status.StreamCaptureUnsupported)
     require(stream.capture is None, Status.IllegalState)
@@ -26,7 +26,7 @@ def _begin(caller: Caller, stream: Stream, graph: Graph, tail: list[Node], mode:
 
 @call
 def cudaStreamBeginCapture(caller: Caller, stream: int, mode: int) -> None:
-    _begin(caller, caller.stream(stream), Graph(), [], mode)
+    _begin(caller, caller.stream(stream), CudaGraph(), [], mode)
 
 
 @call
@@ -37,7 +37,7 @@ def cudaStreamBeginCaptureToGraph(
     _begin(caller, caller.stream(stream), found, find_nodes(caller, found, parents, count), mode)
 
 
-def _capture_of(stream: Stream) -> Capture:
+def _capture_of(stream: CudaStream) -> Capture:
     if stream.capture is None:
         raise CudaError(Status.IllegalState)
     return stream.capture

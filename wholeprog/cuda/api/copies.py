@@ -22,8 +22,8 @@ from wholeprog.cuda.api.devices import MOST_PITCH, require_device
 from wholeprog.cuda.api.memory import invalid_pointer
 from wholeprog.cuda.blocks import ADDRESSES, BlockKind
 from wholeprog.cuda.context import Caller
-from wholeprog.cuda.operations import Copy, Fill, Rows
-from wholeprog.cuda.streams import Stream
+from wholeprog.cuda.operations import QueuedCopy, QueuedFill, Rows
+from wholeprog.cuda.streams import CudaStream
 
 # cudaMemcpyKind. As under unified addressing, the pointers say where memory is, and the kind must allow it.
 _HOST_TO_HOST, _HOST_TO_DEVICE, _DEVICE_TO_HOST, _DEVICE_TO_DEVICE, _INFERRED = range(5)
@@ -41,7 +41,7 @@ def _located(caller: Caller, rows: Rows, *, on_device: bool) -> Rows:
     return rows
 
 
-def make_copy(caller: Caller, destination: Rows, source: Rows, kind: int) -> Copy | None:
+def make_copy(caller: Caller, destination: Rows, source: Rows, kind: int) -> QueuedCopy | None:
     """From rows that start at addresses. None if there are no bytes to copy."""
     require(_HOST_TO_HOST <= kind <= _INFERRED, Status.InvalidMemcpyDirection)
     for rows in (destination, source):
@@ -50,14 +50,14 @@ def make_copy(caller: Caller, destination: Rows, source: Rows, kind: int) -> Cop
         )
     if not source.size:
         return None
-    return Copy(
+    return QueuedCopy(
         caller.origin,
         _located(caller, source, on_device=kind in (_DEVICE_TO_HOST, _DEVICE_TO_DEVICE)),
         _located(caller, destination, on_device=kind in (_HOST_TO_DEVICE, _DEVICE_TO_DEVICE)),
     )
 
 
-def flat_copy(caller: Caller, destination: int, source: int, size: int, kind: int) -> Copy | None:
+def flat_copy(caller: Caller, destination: int, source: int, size: int, kind: int) -> QueuedCopy | None:
     return make_copy(caller, Rows(None, destination, size), Rows(None, source, size), kind)
 
 
@@ -68,7 +68,7 @@ def _box(pointer: PitchedPointer, position: Position, extent: Extent) -> Rows:
     return Rows(None, start, extent.width, extent.height, extent.depth, pointer.pitch, layer_pitch)
 
 
-def box_copy(caller: Caller, parameters: int) -> Copy | None:
+def box_copy(caller: Caller, parameters: int) -> QueuedCopy | None:
     given = caller.host.get(CopyParameters, parameters)
     if given.source_array or given.destination_array:
         raise unsupported("a copy to or from a cudaArray")
@@ -84,30 +84,34 @@ def _symbol_address(caller: Caller, symbol: int, size: int, offset: int) -> int:
 
 def copy_to_symbol(
     caller: Caller, symbol: int, source: int, size: int, offset: int, kind: int
-) -> Copy | None:
+) -> QueuedCopy | None:
     require(kind in (_HOST_TO_DEVICE, _DEVICE_TO_DEVICE, _INFERRED), Status.InvalidMemcpyDirection)
     return flat_copy(caller, _symbol_address(caller, symbol, size, offset), source, size, kind)
 
 
-def copy_from_symbol(caller: Caller, to: int, symbol: int, size: int, offset: int, kind: int) -> Copy | None:
+def copy_from_symbol(
+    caller: Caller, to: int, symbol: int, size: int, offset: int, kind: int
+) -> QueuedCopy | None:
     require(kind in (_DEVICE_TO_HOST, _DEVICE_TO_DEVICE, _INFERRED), Status.InvalidMemcpyDirection)
     return flat_copy(caller, to, _symbol_address(caller, symbol, size, offset), size, kind)
 
 
-def _make_fill(caller: Caller, rows: Rows, value: int, element_bytes: int = 1) -> Fill | None:
+def _make_fill(caller: Caller, rows: Rows, value: int, element_bytes: int = 1) -> QueuedFill | None:
     require(rows.height * rows.depth <= 1 or rows.width <= rows.pitch)
     element = value.to_bytes(8, "little")[:element_bytes]
-    return Fill(caller.origin, _located(caller, rows, on_device=True), element) if rows.size else None
+    return QueuedFill(caller.origin, _located(caller, rows, on_device=True), element) if rows.size else None
 
 
-def node_fill(caller: Caller, parameters: int) -> Fill | None:
+def node_fill(caller: Caller, parameters: int) -> QueuedFill | None:
     given = caller.host.get(FillParameters, parameters)
     require(given.element_bytes in (1, 2, 4))
     rows = Rows(None, given.destination, given.width * given.element_bytes, given.height, 1, given.pitch)
     return _make_fill(caller, rows, given.value, given.element_bytes)
 
 
-def _send_copy(caller: Caller, copy: Copy | None, stream: Stream, *, asynchronous: bool = False) -> None:
+def _send_copy(
+    caller: Caller, copy: QueuedCopy | None, stream: CudaStream, *, asynchronous: bool = False
+) -> None:
     if copy is None:
         return
     source, destination = copy.source.block, copy.destination.block
@@ -133,7 +137,9 @@ def _send_copy(caller: Caller, copy: Copy | None, stream: Stream, *, asynchronou
             engine.host_races.watch_source(copy, engine.read(copy.source))
 
 
-def _send_fill(caller: Caller, fill: Fill | None, stream: Stream, *, asynchronous: bool = False) -> None:
+def _send_fill(
+    caller: Caller, fill: QueuedFill | None, stream: CudaStream, *, asynchronous: bool = False
+) -> None:
     if fill:
         caller.streams.enqueue(stream, fill)
         assert fill.destination.block
@@ -181,7 +187,7 @@ def cudaMemcpyPeerAsync(
 
 def _plane_copy(
     caller: Caller, to: int, to_pitch: int, source: int, pitch: int, width: int, height: int, kind: int
-) -> Copy | None:
+) -> QueuedCopy | None:
     require(width <= min(pitch, to_pitch), Status.InvalidPitchValue)
     plane = Rows(None, source, width, height, 1, pitch)
     return make_copy(caller, replace(plane, start=to, pitch=to_pitch), plane, kind)
@@ -271,7 +277,7 @@ def cudaMemset2DAsync(
     _send_fill(caller, fill, caller.stream(stream), asynchronous=True)
 
 
-def _box_fill(caller: Caller, pointer: bytes, value: int, extent: bytes) -> Fill | None:
+def _box_fill(caller: Caller, pointer: bytes, value: int, extent: bytes) -> QueuedFill | None:
     rows = _box(PitchedPointer.from_buffer_copy(pointer), Position(), Extent.from_buffer_copy(extent))
     return _make_fill(caller, rows, value)
 

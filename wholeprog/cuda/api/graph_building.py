@@ -15,27 +15,35 @@ from wholeprog.cuda.api.memory import block_at, graph_block
 from wholeprog.cuda.api.synchronization import host_call
 from wholeprog.cuda.blocks import BlockKind
 from wholeprog.cuda.context import Caller
-from wholeprog.cuda.graphs import Event, EventRecord, EventWait, Graph, Node, Work
-from wholeprog.cuda.operations import Allocate, Copy, Fill, Free, HostCall, Launch
+from wholeprog.cuda.graphs import CudaEvent, CudaGraph, EventRecord, EventWait, GraphNode, Work
+from wholeprog.cuda.operations import Allocate, Free, HostCall, QueuedCopy, QueuedFill, QueuedLaunch
 
 # cudaGraphNodeType.
 NODE_TYPES: dict[type, int] = {
-    Launch: 0, Copy: 1, Fill: 2, HostCall: 3, Graph: 4, type(None): 5, EventWait: 6, EventRecord: 7,
-    Allocate: 10, Free: 11,
-}  # fmt: skip
+    QueuedLaunch: 0,
+    QueuedCopy: 1,
+    QueuedFill: 2,
+    HostCall: 3,
+    CudaGraph: 4,
+    type(None): 5,
+    EventWait: 6,
+    EventRecord: 7,
+    Allocate: 10,
+    Free: 11,
+}
 _UNION_OFFSET = 16  # in cudaGraphNodeParams, and again of the copy in cudaMemcpyNodeParams
 _EDGE_DATA_BYTES = 8
 
 
-def find_graph(caller: Caller, handle: int) -> Graph:
-    return caller.context.find(Graph, handle, Status.InvalidValue)
+def find_graph(caller: Caller, handle: int) -> CudaGraph:
+    return caller.context.find(CudaGraph, handle, Status.InvalidValue)
 
 
-def find_node(caller: Caller, handle: int) -> Node:
-    return caller.context.find(Node, handle, Status.InvalidValue)
+def find_node(caller: Caller, handle: int) -> GraphNode:
+    return caller.context.find(GraphNode, handle, Status.InvalidValue)
 
 
-def find_nodes(caller: Caller, graph: Graph, address: int, count: int) -> list[Node]:
+def find_nodes(caller: Caller, graph: CudaGraph, address: int, count: int) -> list[GraphNode]:
     nodes = [find_node(caller, handle) for handle in caller.host.numbers(address, count)]
     require(all(node.graph is graph for node in nodes))
     return nodes
@@ -62,14 +70,14 @@ def any_work(caller: Caller, parameters: int) -> Work:
     (kind,), union = caller.host.numbers(parameters, 1, "i"), parameters + _UNION_OFFSET
     (first,) = caller.host.numbers(union, 1)
     makers: dict[type, Callable[[], Work]] = {
-        Launch: lambda: node_launch(caller, union),
-        Copy: lambda: box_copy(caller, union + _UNION_OFFSET),
-        Fill: lambda: node_fill(caller, union),
+        QueuedLaunch: lambda: node_launch(caller, union),
+        QueuedCopy: lambda: box_copy(caller, union + _UNION_OFFSET),
+        QueuedFill: lambda: node_fill(caller, union),
         HostCall: lambda: node_host_call(caller, union),
-        Graph: lambda: find_graph(caller, first).copy(),
+        CudaGraph: lambda: find_graph(caller, first).copy(),
         type(None): lambda: None,
-        EventWait: lambda: EventWait(caller.context.find(Event, first)),
-        EventRecord: lambda: EventRecord(caller.origin, caller.context.find(Event, first)),
+        EventWait: lambda: EventWait(caller.context.find(CudaEvent, first)),
+        EventRecord: lambda: EventRecord(caller.origin, caller.context.find(CudaEvent, first)),
         Allocate: lambda: _allocation(caller, union),
         Free: lambda: _freeing(caller, first),
     }
@@ -88,7 +96,7 @@ def _add(caller: Caller, out: int, graph: int, parents: int, count: int, work: W
 @call
 def cudaGraphCreate(caller: Caller, out: int, flags: int) -> None:
     require(not flags)
-    caller.host.put(out, caller.context.handle(Graph()))
+    caller.host.put(out, caller.context.handle(CudaGraph()))
 
 
 @call
@@ -184,14 +192,16 @@ def cudaGraphAddEmptyNode(caller: Caller, out: int, graph: int, parents: int, co
 def cudaGraphAddEventRecordNode(
     caller: Caller, out: int, graph: int, parents: int, count: int, event: int
 ) -> None:
-    _add(caller, out, graph, parents, count, EventRecord(caller.origin, caller.context.find(Event, event)))
+    _add(
+        caller, out, graph, parents, count, EventRecord(caller.origin, caller.context.find(CudaEvent, event))
+    )
 
 
 @call
 def cudaGraphAddEventWaitNode(
     caller: Caller, out: int, graph: int, parents: int, count: int, event: int
 ) -> None:
-    _add(caller, out, graph, parents, count, EventWait(caller.context.find(Event, event)))
+    _add(caller, out, graph, parents, count, EventWait(caller.context.find(CudaEvent, event)))
 
 
 @call
@@ -217,7 +227,9 @@ def cudaGraphDestroyNode(caller: Caller, handle: int) -> None:
     caller.context.forget(node)
 
 
-def _edges(caller: Caller, graph: int, parents: int, children: int, count: int) -> list[tuple[Node, Node]]:
+def _edges(
+    caller: Caller, graph: int, parents: int, children: int, count: int
+) -> list[tuple[GraphNode, GraphNode]]:
     found = find_graph(caller, graph)
     ends = find_nodes(caller, found, parents, count), find_nodes(caller, found, children, count)
     return list(zip(*ends, strict=True))
@@ -241,7 +253,7 @@ def cudaGraphRemoveDependencies(
         child.parents.remove(parent)
 
 
-def _list_nodes(caller: Caller, count: int, edge_data: int, *lists: tuple[int, Sequence[Node]]) -> None:
+def _list_nodes(caller: Caller, count: int, edge_data: int, *lists: tuple[int, Sequence[GraphNode]]) -> None:
     """With null arrays the program asks how many there are. Otherwise `count` has the room in them."""
     length = len(lists[0][1])
     if lists[0][0]:
@@ -298,15 +310,15 @@ def cudaGraphNodeGetType(caller: Caller, node: int, out: int) -> None:
 
 @call
 def cudaGraphChildGraphNodeGetGraph(caller: Caller, node: int, out: int) -> None:
-    require(isinstance(child := find_node(caller, node).work, Graph))
+    require(isinstance(child := find_node(caller, node).work, CudaGraph))
     caller.host.put(out, caller.context.handle(child))
 
 
 @call
 def cudaGraphKernelNodeGetParams(caller: Caller, node: int, out: int) -> None:
     launch = find_node(caller, node).work
-    require(isinstance(launch, Launch))
-    assert isinstance(launch, Launch)
+    require(isinstance(launch, QueuedLaunch))
+    assert isinstance(launch, QueuedLaunch)
     shape, host = launch.shape, caller.host
     values = host.place(caller.thread, launch.arguments)
     pointers = [values + span.start for span in caller.function(launch.function).arguments.spans]

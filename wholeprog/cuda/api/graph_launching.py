@@ -8,7 +8,7 @@ from wholeprog.cuda.api.copies import box_copy, flat_copy, node_fill
 from wholeprog.cuda.api.graph_building import any_work, find_graph, find_node, node_host_call
 from wholeprog.cuda.api.launches import node_launch
 from wholeprog.cuda.context import Caller
-from wholeprog.cuda.graphs import Executable, Graph, Node, Work
+from wholeprog.cuda.graphs import CudaGraph, Executable, GraphNode, Work
 
 _DEVICE_LAUNCH = 4  # cudaGraphInstantiateFlagDeviceLaunch
 _UPDATED, _TOPOLOGY_CHANGED, _NODE_TYPE_CHANGED = 0, 2, 3  # cudaGraphExecUpdateResult
@@ -18,7 +18,7 @@ def _executable(caller: Caller, handle: int) -> Executable:
     return caller.context.find(Executable, handle, Status.InvalidValue)
 
 
-def _node(caller: Caller, handle: int, executable: int | None = None) -> Node:
+def _node(caller: Caller, handle: int, executable: int | None = None) -> GraphNode:
     """A graph's node, or what became of it in an executable graph."""
     node = find_node(caller, handle)
     if executable is None:
@@ -28,7 +28,7 @@ def _node(caller: Caller, handle: int, executable: int | None = None) -> Node:
     return copies[node]
 
 
-def _change(node: Node, work: Work) -> None:
+def _change(node: GraphNode, work: Work) -> None:
     require(type(work) is type(node.work))
     node.work = work
 
@@ -81,7 +81,7 @@ def cudaGraphLaunch(caller: Caller, handle: int, stream_handle: int) -> None:
         executable.clock = stream.clock
 
 
-def _topology(graph: Graph) -> list[list[int]]:
+def _topology(graph: CudaGraph) -> list[list[int]]:
     positions = {node: position for position, node in enumerate(graph.nodes)}
     return [[positions[parent] for parent in node.parents] for node in graph.nodes]
 

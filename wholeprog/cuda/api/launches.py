@@ -23,8 +23,8 @@ from wholeprog.cuda.abi import (
     unsupported,
 )
 from wholeprog.cuda.api.calls import call
-from wholeprog.cuda.context import Caller, Function
-from wholeprog.cuda.operations import Launch, LaunchShape
+from wholeprog.cuda.context import Caller, CudaFunction
+from wholeprog.cuda.operations import LaunchShape, QueuedLaunch
 from wholeprog.encoding import targets
 from wholeprog.errors import PlanError
 from wholeprog.regions.kernel import KernelImage
@@ -51,7 +51,7 @@ def _most_threads(kernel: KernelImage) -> int:
     return min(targets.MAX_BLOCK_THREADS, kernel.max_threads or by_registers, by_registers)
 
 
-def _objection(caller: Caller, function: Function, shape: LaunchShape) -> tuple[Status, str] | None:
+def _objection(caller: Caller, function: CudaFunction, shape: LaunchShape) -> tuple[Status, str] | None:
     """The error that CUDA gives for this launch, and its cause."""
     kernel, grid, block, shared, cluster, cooperative = shape
     threads, facts = prod(block), caller.context.device.facts
@@ -90,7 +90,7 @@ def make_launch(
     arguments: int,
     cluster: Shape | None = None,
     cooperative: bool = False,
-) -> Launch:
+) -> QueuedLaunch:
     function, key = caller.function(address), (grid, block, shared, cluster, cooperative)
     if (shape := function.accepted.get(key)) is None:
         sizes = DIM3.unpack(grid), DIM3.unpack(block)
@@ -104,10 +104,10 @@ def make_launch(
         if len(function.accepted) >= _KEPT_SHAPES:
             function.accepted.clear()
         function.accepted[key] = shape
-    return Launch(caller.origin, address, shape, function.arguments.read(caller.host, arguments))
+    return QueuedLaunch(caller.origin, address, shape, function.arguments.read(caller.host, arguments))
 
 
-def node_launch(caller: Caller, parameters: int) -> Launch:
+def node_launch(caller: Caller, parameters: int) -> QueuedLaunch:
     given = caller.host.get(KernelParameters, parameters)
     if given.extra and not given.arguments:
         raise unsupported("passing a kernel's arguments through `extra`")
@@ -116,7 +116,7 @@ def node_launch(caller: Caller, parameters: int) -> Launch:
     )
 
 
-def _send(caller: Caller, launch: Launch, handle: int) -> None:
+def _send(caller: Caller, launch: QueuedLaunch, handle: int) -> None:
     stream = caller.stream(handle)
     caller.streams.enqueue(stream, launch)
     if (races := caller.context.backlog.engine.host_races) and not stream.capture:

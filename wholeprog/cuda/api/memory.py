@@ -17,7 +17,7 @@ from wholeprog.cuda.abi import (
 )
 from wholeprog.cuda.api.calls import call
 from wholeprog.cuda.api.devices import ALLOCATION_ALIGNMENT, require_device
-from wholeprog.cuda.blocks import Block, BlockKind, Pool
+from wholeprog.cuda.blocks import BlockKind, MemoryBlock, MemoryPool
 from wholeprog.cuda.context import Caller
 from wholeprog.cuda.engine import USE_AFTER_FREE
 from wholeprog.cuda.operations import Allocate, Free
@@ -42,7 +42,7 @@ def invalid_pointer(caller: Caller, address: int) -> CudaError:
     return CudaError(Status.InvalidValue)
 
 
-def block_at(caller: Caller, address: int, *kinds: BlockKind) -> Block:
+def block_at(caller: Caller, address: int, *kinds: BlockKind) -> MemoryBlock:
     """The block of one of these kinds that starts there."""
     found = caller.blocks.find(address)
     if not found or found[1] or found[0].kind not in kinds:
@@ -135,14 +135,14 @@ def cudaHostUnregister(caller: Caller, address: int) -> None:
     _free(caller, address, BlockKind.REGISTERED)
 
 
-def _host_block(caller: Caller, address: int) -> tuple[Block, int]:
+def _host_block(caller: Caller, address: int) -> tuple[MemoryBlock, int]:
     found = caller.blocks.find(address)
     if not found or not found[0].host_address:
         raise invalid_pointer(caller, address)
     return found
 
 
-def _device_pointer(caller: Caller, block: Block, offset: int) -> int:
+def _device_pointer(caller: Caller, block: MemoryBlock, offset: int) -> int:
     if block.kind is BlockKind.REGISTERED:
         caller.context.backlog.engine.mirrored.add(block)
     return block.address + offset
@@ -200,17 +200,17 @@ def _pool(caller: Caller, which: str) -> int:
     """The handle of the device's "default" or "current" pool."""
     options = caller.context.options
     if "default" not in options:
-        options["default"] = options["current"] = caller.context.handle(Pool())
+        options["default"] = options["current"] = caller.context.handle(MemoryPool())
     return options[which]
 
 
-def _leave_pool(block: Block) -> None:
+def _leave_pool(block: MemoryBlock) -> None:
     if block.pool:
         block.pool.used -= block.size
         block.pool = None
 
 
-def graph_block(caller: Caller, size: int) -> Block:
+def graph_block(caller: Caller, size: int) -> MemoryBlock:
     """Memory that a node allocates. Its address is fixed now, and it is mapped while the graph runs."""
     require(size)
     block = caller.allocate(BlockKind.DEVICE, size)
@@ -220,7 +220,7 @@ def graph_block(caller: Caller, size: int) -> Block:
 
 @call
 def cudaMallocFromPoolAsync(caller: Caller, out: int, size: int, pool: int, stream: int) -> None:
-    found, queue = caller.context.find(Pool, pool, Status.InvalidValue), caller.stream(stream)
+    found, queue = caller.context.find(MemoryPool, pool, Status.InvalidValue), caller.stream(stream)
     caller.host.put(out, 0)
     if not size:
         return
@@ -263,7 +263,7 @@ def cudaDeviceGetMemPool(caller: Caller, out: int, device: Signed) -> None:
 @call
 def cudaDeviceSetMemPool(caller: Caller, device: Signed, pool: int) -> None:
     require_device(device)
-    caller.context.find(Pool, pool, Status.InvalidValue)
+    caller.context.find(MemoryPool, pool, Status.InvalidValue)
     _pool(caller, "default")
     caller.context.options["current"] = pool
 
@@ -274,20 +274,20 @@ def cudaMemPoolCreate(caller: Caller, out: int, properties: int) -> None:
     if shareable or location != runtime.cudaMemLocationType.cudaMemLocationTypeDevice:
         raise unsupported("a pool that is shared with other processes, or lies in the host's memory,")
     require_device(device)
-    caller.host.put(out, caller.context.handle(Pool()))
+    caller.host.put(out, caller.context.handle(MemoryPool()))
 
 
 @call
 def cudaMemPoolDestroy(caller: Caller, pool: int) -> None:
     require(pool != _pool(caller, "default"))
-    caller.context.forget(caller.context.find(Pool, pool, Status.InvalidValue))
+    caller.context.forget(caller.context.find(MemoryPool, pool, Status.InvalidValue))
     if pool == _pool(caller, "current"):
         caller.context.options["current"] = _pool(caller, "default")
 
 
 @call
 def cudaMemPoolTrimTo(caller: Caller, pool: int, kept_bytes: int) -> None:
-    caller.context.find(Pool, pool, Status.InvalidValue)
+    caller.context.find(MemoryPool, pool, Status.InvalidValue)
 
 
 @call
@@ -297,7 +297,7 @@ def cudaDeviceGraphMemTrim(caller: Caller, device: Signed) -> None:
 
 @call
 def cudaMemPoolSetAttribute(caller: Caller, pool: int, attribute: int, value: int) -> None:
-    found = caller.context.find(Pool, pool, Status.InvalidValue)
+    found = caller.context.find(MemoryPool, pool, Status.InvalidValue)
     if attribute in _POOL_PEAKS:
         found.peak = found.used
         return
@@ -307,7 +307,7 @@ def cudaMemPoolSetAttribute(caller: Caller, pool: int, attribute: int, value: in
 
 @call
 def cudaMemPoolGetAttribute(caller: Caller, pool: int, attribute: int, out: int) -> None:
-    found = caller.context.find(Pool, pool, Status.InvalidValue)
+    found = caller.context.find(MemoryPool, pool, Status.InvalidValue)
     values = {
         **dict.fromkeys(_POOL_SWITCHES, 1),
         _RELEASE_THRESHOLD: 0,

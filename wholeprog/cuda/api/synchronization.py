@@ -6,10 +6,10 @@ from wholeprog.cuda.abi import CudaError, LaunchAttribute, Signed, Status, requi
 from wholeprog.cuda.api.calls import call
 from wholeprog.cuda.api.devices import GREATEST_PRIORITY, LEAST_PRIORITY
 from wholeprog.cuda.context import Caller
-from wholeprog.cuda.graphs import Event, EventRecord, EventWait
+from wholeprog.cuda.graphs import CudaEvent, EventRecord, EventWait
 from wholeprog.cuda.operations import HostCall
 from wholeprog.cuda.ordering import Clock
-from wholeprog.cuda.streams import NON_BLOCKING, Stream
+from wholeprog.cuda.streams import NON_BLOCKING, CudaStream
 
 _EXTERNAL = 1  # cudaEventRecordExternal and cudaEventWaitExternal: a captured graph gets a node for the event
 _EVENT_FLAGS = 7
@@ -35,7 +35,7 @@ def cudaStreamCreate(caller: Caller, out: int) -> None:
 
 @call
 def cudaStreamDestroy(caller: Caller, stream: int) -> None:
-    caller.context.forget(caller.context.find(Stream, stream))
+    caller.context.forget(caller.context.find(CudaStream, stream))
 
 
 @call
@@ -102,7 +102,7 @@ def cudaStreamQuery(caller: Caller, stream: int) -> None:
 @call
 def cudaEventCreateWithFlags(caller: Caller, out: int, flags: int) -> None:
     require(flags <= _EVENT_FLAGS)
-    caller.host.put(out, caller.context.handle(Event(flags)))
+    caller.host.put(out, caller.context.handle(CudaEvent(flags)))
 
 
 @call
@@ -112,12 +112,12 @@ def cudaEventCreate(caller: Caller, out: int) -> None:
 
 @call
 def cudaEventDestroy(caller: Caller, event: int) -> None:
-    caller.context.forget(caller.context.find(Event, event))
+    caller.context.forget(caller.context.find(CudaEvent, event))
 
 
 @call
 def cudaEventRecordWithFlags(caller: Caller, handle: int, stream_handle: int, flags: int) -> None:
-    event, stream = caller.context.find(Event, handle), caller.stream(stream_handle)
+    event, stream = caller.context.find(CudaEvent, handle), caller.stream(stream_handle)
     if stream.capture and not flags & _EXTERNAL:
         event.captured = stream.capture, list(stream.capture.tails[stream.handle])
     else:
@@ -132,7 +132,7 @@ def cudaEventRecord(caller: Caller, event: int, stream: int) -> None:
 @call
 def cudaStreamWaitEvent(caller: Caller, stream_handle: int, handle: int, flags: int) -> None:
     """Waiting for a captured event brings a stream into that capture."""
-    event, stream = caller.context.find(Event, handle), caller.stream(stream_handle)
+    event, stream = caller.context.find(CudaEvent, handle), caller.stream(stream_handle)
     if not event.captured or flags & _EXTERNAL:
         if stream.capture and not flags & _EXTERNAL:
             if max(event.clock) > caller.context.backlog.finished:
@@ -152,8 +152,8 @@ def cudaStreamWaitEvent(caller: Caller, stream_handle: int, handle: int, flags: 
     capture.tails[stream.handle] = list(dict.fromkeys([*capture.tails[stream.handle], *nodes]))
 
 
-def _recorded(caller: Caller, handle: int) -> Event:
-    event = caller.context.find(Event, handle)
+def _recorded(caller: Caller, handle: int) -> CudaEvent:
+    event = caller.context.find(CudaEvent, handle)
     if event.captured:
         raise event.captured[0].invalidate(Status.CapturedEvent)
     return event

@@ -22,7 +22,7 @@ _LONGEST_BODIES = (1, 2, 4, 16, 64, 4096, 4096, 4096)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Step(Generic[_Form]):
+class RecordedStep(Generic[_Form]):
     """A step. Its `numbers` have an axis for each loop around it, outermost first, and one for the row."""
 
     form: _Form
@@ -30,32 +30,34 @@ class Step(Generic[_Form]):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Loop(Generic[_Form]):
+class RecordedLoop(Generic[_Form]):
     count: int
-    body: Sequence[Step[_Form] | Loop[_Form]]
+    body: Sequence[RecordedStep[_Form] | RecordedLoop[_Form]]
 
 
-def rolled(steps: Sequence[Step[_Form]]) -> Sequence[Step[_Form] | Loop[_Form]]:
+def rolled(steps: Sequence[RecordedStep[_Form]]) -> Sequence[RecordedStep[_Form] | RecordedLoop[_Form]]:
     """The same steps, with runs of like ones as loops. Each round finds the loops around the last round's."""
-    parts: Sequence[Step[_Form] | Loop[_Form]] = steps
+    parts: Sequence[RecordedStep[_Form] | RecordedLoop[_Form]] = steps
     for longest in _LONGEST_BODIES:
         numbering: dict[Hashable, int] = {}
         shapes = [numbering.setdefault(_shape(part), len(numbering)) for part in parts]
-        found: list[Step[_Form] | Loop[_Form]] = []
+        found: list[RecordedStep[_Form] | RecordedLoop[_Form]] = []
         for start, period, count in _runs(shapes, longest):
             if count == 1:
                 found.append(parts[start])
             else:
                 end = start + period * count
                 found.append(
-                    Loop(count, [_stacked(parts[at:end:period]) for at in range(start, start + period)])
+                    RecordedLoop(
+                        count, [_stacked(parts[at:end:period]) for at in range(start, start + period)]
+                    )
                 )
         parts = found
     return parts
 
 
-def _shape(part: Step[_Form] | Loop[_Form]) -> Hashable:
-    return part.form if isinstance(part, Step) else (part.count, *map(_shape, part.body))
+def _shape(part: RecordedStep[_Form] | RecordedLoop[_Form]) -> Hashable:
+    return part.form if isinstance(part, RecordedStep) else (part.count, *map(_shape, part.body))
 
 
 def _runs(shapes: list[int], longest: int) -> Iterator[tuple[int, int, int]]:
@@ -87,9 +89,11 @@ def _runs(shapes: list[int], longest: int) -> Iterator[tuple[int, int, int]]:
 def _stacked(passes: Sequence[Any]) -> Any:
     """One part that stands for the like parts of every pass."""
     first = passes[0]
-    if isinstance(first, Step):
-        return Step(first.form, np.stack([each.numbers for each in passes]))
-    return Loop(first.count, [_stacked(parts) for parts in zip(*(each.body for each in passes), strict=True)])
+    if isinstance(first, RecordedStep):
+        return RecordedStep(first.form, np.stack([each.numbers for each in passes]))
+    return RecordedLoop(
+        first.count, [_stacked(parts) for parts in zip(*(each.body for each in passes), strict=True)]
+    )
 
 
 def formula(values: NDArray[np.int64], indices: Sequence[Any]) -> Any:

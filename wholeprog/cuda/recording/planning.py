@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wholeprog.cuda.blocks import ADDRESSES, BlockKind
-from wholeprog.cuda.recording.loops import Loop, Step, formula, rolled
+from wholeprog.cuda.recording.loops import RecordedLoop, RecordedStep, formula, rolled
 from wholeprog.cuda.recording.recorder import Recorder
 from wholeprog.cuda.recording.steps import CopyForm, FillForm, Form, LaunchForm, Store, cells
 from wholeprog.cuda.recording.variables import THREADS, copying_kernel
@@ -70,11 +70,13 @@ class _Builder:
     def _launchable(self, image: KernelImage) -> Kernel:
         return Module(lambda _: [image], [self._target], name="the program")[image.symbol]
 
-    def schedule(self, parts: Sequence[Step[Form] | Loop[Form]], indices: tuple[Any, ...] = ()) -> Schedule:
+    def schedule(
+        self, parts: Sequence[RecordedStep[Form] | RecordedLoop[Form]], indices: tuple[Any, ...] = ()
+    ) -> Schedule:
         return sequence([self._part(part, indices) for part in parts])
 
-    def _part(self, part: Step[Form] | Loop[Form], indices: tuple[Any, ...]) -> Schedule:
-        if isinstance(part, Loop):
+    def _part(self, part: RecordedStep[Form] | RecordedLoop[Form], indices: tuple[Any, ...]) -> Schedule:
+        if isinstance(part, RecordedLoop):
             return repeat(part.count, lambda index: self.schedule(part.body, (*indices, index)))
         if part.numbers.ndim == 1:
             numbers = part.numbers.tolist()

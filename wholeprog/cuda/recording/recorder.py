@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from wholeprog.cuda.blocks import Block, BlockKind, Origin
+from wholeprog.cuda.blocks import BlockKind, MemoryBlock, Origin
 from wholeprog.cuda.engine import Engine
 from wholeprog.cuda.host import HostProcess
-from wholeprog.cuda.operations import Copy, Fill, Free, HostCall, Launch, Rows
+from wholeprog.cuda.operations import Free, HostCall, QueuedCopy, QueuedFill, QueuedLaunch, Rows
 from wholeprog.cuda.ordering import Issued
-from wholeprog.cuda.recording.loops import Step
+from wholeprog.cuda.recording.loops import RecordedStep
 from wholeprog.cuda.recording.steps import (
     CopyForm,
     FillForm,
@@ -44,16 +44,16 @@ class Recorder:
 
     def __init__(self, engine: Engine, host: HostProcess) -> None:
         self._engine, self._host = engine, host
-        self.steps: list[Step[Form]] = []
-        self.stores: dict[Block, Store] = {}
+        self.steps: list[RecordedStep[Form]] = []
+        self.stores: dict[MemoryBlock, Store] = {}
         self.sections: dict[KernelImage, dict[Section, Store]] = {}
-        self.blocks: set[Block] = set()
+        self.blocks: set[MemoryBlock] = set()
         self.uploads = bytearray()
         self.warnings: dict[object, str] = {}
         self.waits = 0
         self._forms: dict[Form, Form] = {}
         self._uploaded: dict[bytes, int] = {}
-        self._only_copied: dict[Block, None] = {}  # blocks that the host has used, and no step has
+        self._only_copied: dict[MemoryBlock, None] = {}  # blocks that the host has used, and no step has
         self._spare: dict[tuple[Origin, int], list[Store]] = {}
         self._shared: list[Store] = []  # those that the host can reach directly
         self._read_back: Origin | None = None
@@ -61,11 +61,11 @@ class Recorder:
 
     def run(self, issued: Issued) -> None:
         match operation := issued.operation:
-            case Launch():
+            case QueuedLaunch():
                 self._launch(issued, operation)
-            case Copy():
+            case QueuedCopy():
                 self._copy(operation)
-            case Fill(destination=rows, element=element) if rows.block and not self._is_hosts(rows):
+            case QueuedFill(destination=rows, element=element) if rows.block and not self._is_hosts(rows):
                 for start, size in rows.runs():
                     self._add(FillForm(self._store(rows.block), size, element), [start])
             case HostCall():
@@ -87,10 +87,10 @@ class Recorder:
         for block in self._engine.blocks.live():
             self._retire(block)
 
-    def _contents(self, block: Block) -> bytearray:
+    def _contents(self, block: MemoryBlock) -> bytearray:
         return self._engine.read(Rows(block, 0, block.size))
 
-    def _retire(self, block: Block) -> None:
+    def _retire(self, block: MemoryBlock) -> None:
         self.settle()
         self.blocks.add(block)
         if block in self._only_copied:
@@ -104,7 +104,7 @@ class Recorder:
                 if not store.seen_by_host and not block.in_graph:
                     self._spare.setdefault((block.origin, block.size), []).append(store)
 
-    def _store(self, block: Block) -> Store:
+    def _store(self, block: MemoryBlock) -> Store:
         """Temporary memory that a loop allocates in every pass is one buffer, so the passes are alike."""
         if block not in self.stores:
             copied = block in self._only_copied
@@ -126,7 +126,7 @@ class Recorder:
             self._settled_after = None
             for store in self._shared:
                 self._note_host_writes(store)
-        self.steps.append(Step(self._forms.setdefault(form, form), np.array(numbers, np.int64)))
+        self.steps.append(RecordedStep(self._forms.setdefault(form, form), np.array(numbers, np.int64)))
 
     def _note_host_writes(self, store: Store) -> None:
         assert store.last is not None
@@ -148,7 +148,7 @@ class Recorder:
             self.uploads += data + bytes(-len(data) % 4)
         self._add(CopyForm(None, store, len(data)), [offset, start])
 
-    def _copy(self, copy: Copy) -> None:
+    def _copy(self, copy: QueuedCopy) -> None:
         source, destination = copy.source, copy.destination
         if source.block and destination.block and not (self._is_hosts(source) or self._is_hosts(destination)):
             stores = self._store(source.block), self._store(destination.block)
@@ -157,7 +157,8 @@ class Recorder:
             return
         for rows in (source, destination):
             if rows.block in self.stores:
-                self.stores[rows.block].seen_by_host = True
+                # If several blocks have shared the store, this is the one by which the user knows it.
+                self.stores[rows.block].block, self.stores[rows.block].seen_by_host = rows.block, True
             elif rows.block and rows.block.kind not in (*_HOSTS_OWN, BlockKind.MODULE):
                 self._only_copied[rows.block] = None
         if source.block in self.stores:
@@ -169,7 +170,7 @@ class Recorder:
                 self._upload(self.stores[destination.block], start, data[at : at + size])
                 at += size
 
-    def _launch(self, issued: Issued, launch: Launch) -> None:
+    def _launch(self, issued: Issued, launch: QueuedLaunch) -> None:
         kernel, arguments = launch.shape.kernel, bytearray(launch.arguments)
         self._warn_of_reading(issued)
         if kernel not in self.sections:

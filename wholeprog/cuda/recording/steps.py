@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
-from wholeprog.cuda.blocks import Block
+from wholeprog.cuda.blocks import MemoryBlock
 from wholeprog.cuda.operations import LaunchShape
 from wholeprog.dsl.arguments import POINTER_BYTES
 from wholeprog.regions.kernel import KernelImage
@@ -23,7 +23,7 @@ class Store:
         seen_by_host: the program has copied to it or from it.
     """
 
-    block: Block
+    block: MemoryBlock
     first: bytearray
     last: bytearray | None = None
     seen_by_host: bool = False
