@@ -53,7 +53,7 @@ class Options:
     def architecture(self, target: Target) -> str:
         """A family, such as sm_120f, covers each target that runs its code."""
         in_family = any(self.suffixes.get(sm) == "f" for sm in target.runs)
-        return f"-arch={target}{self.suffixes.get(target.sm) or 'f' * in_family}"
+        return f"-arch=sm_{target.sm}{self.suffixes.get(target.sm) or 'f' * in_family}"
 
     def named_targets(self) -> list[Target]:
         return [target for target in TARGETS.values() if target.sm in self.suffixes]
