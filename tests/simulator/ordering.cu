@@ -195,3 +195,10 @@ KERNEL(drops_what_it_loaded) {
     asm volatile("{.reg .pred p; setp.lt.u32 p, %2, %3; @p st.global.s32 [%0], %1;}" ::"l"(to), "r"(value + n),
                  "r"(threadIdx.x), "r"(mended ? 32 * n : 64 * n));
 }
+
+KERNEL(pairs_of_lanes_store_alike) {
+    __shared__ int words[4];
+    words[threadIdx.x / 32 * 2 + LANE % 2] = n + (mended ? LANE % 2 : LANE % 4);
+    __syncthreads();
+    out[64 * blockIdx.x + threadIdx.x] = words[LANE % 4];
+}

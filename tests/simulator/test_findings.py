@@ -71,6 +71,7 @@ def run(kernel, check, target="sm_86", grid=1, n=1):
         ("half_a_warp_syncs", "divergent-barrier", "went past it"),
         ("syncs_in_a_ragged_loop", "divergent-barrier", "wait at the one at"),
         ("stores_copies_of_a_sum", "shared-race", "races with a write"),
+        ("pairs_of_lanes_store_alike", "shared-race", "of its warp"),
         ("drops_what_it_loaded", "global-race", "races with a write"),
     ],
 )

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, tostring
 
 from wholeprog.analysis.markup import PICTURE_STYLE, Child, colour, element, style
 from wholeprog.analysis.roofline import roofline
-from wholeprog.analysis.tables import Column, Table, causes, caveats, peaks, tables, verdicts
+from wholeprog.analysis.tables import ReportColumn, ReportTable, causes, caveats, peaks, tables, verdicts
 from wholeprog.analysis.text import duration, quantity, shortened
 from wholeprog.analysis.timeline import Timeline
 from wholeprog.analysis.timings import Row, TimedRun
@@ -157,11 +157,11 @@ def _assumptions(profile: TimedRun, transfer_bytes: float | None) -> Iterator[El
         yield _section(f"Buffers that the advice takes to be transferred{part}", _table(headings, rows))
 
 
-def _rows_table(table: Table, lanes: str) -> Element:
+def _rows_table(table: ReportTable, lanes: str) -> Element:
     """Rows have the colours of their lanes in the timeline, or of their dots in the roofline plot."""
     coloured = table.grouping in ("kernel", lanes) and table.grouping != "launch"
 
-    def cell(column: Column, rank: int, row: Row) -> Sequence[Child]:
+    def cell(column: ReportColumn, rank: int, row: Row) -> Sequence[Child]:
         fill = f"background: {colour(rank) if coloured else 'var(--soft)'}"
         if column.kind == "name":
             return element("span", kind="swatch", style=fill) if coloured else None, shortened(

@@ -13,7 +13,7 @@ from wholeprog.analysis.timings import GROUPINGS, Row, TimedRun
 from wholeprog.figures import ARITHMETIC, Figures
 
 
-class Column(NamedTuple):
+class ReportColumn(NamedTuple):
     """`kind` is "name" for a user's text, "words" for ours, and otherwise "number" or "share"."""
 
     heading: str
@@ -22,15 +22,15 @@ class Column(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     title: str
     grouping: str
-    columns: tuple[Column, ...]
+    columns: tuple[ReportColumn, ...]
     rows: list[Row]
 
 
-def _estimated(heading: str, kind: str, cell: Callable[[Estimate, Row], str]) -> Column:
-    return Column(heading, kind, lambda row: cell(row.estimate, row) if row.estimate else "")
+def _estimated(heading: str, kind: str, cell: Callable[[Estimate, Row], str]) -> ReportColumn:
+    return ReportColumn(heading, kind, lambda row: cell(row.estimate, row) if row.estimate else "")
 
 
 def _rate(amount: float, row: Row) -> str:
@@ -42,18 +42,18 @@ def _extents(extents: tuple[int, int, int]) -> str:
     return f"{x}x{y}x{z}" if z > 1 else f"{x}x{y}" if y > 1 else str(x)
 
 
-_RUNS = Column("launches", "number", lambda row: f"{row.runs:,}")
-_SHARE = Column("share", "share", lambda row: f"{row.share:.1%}")
-_MEAN = Column("mean", "number", lambda row: duration(row.seconds / row.runs))
+_RUNS = ReportColumn("launches", "number", lambda row: f"{row.runs:,}")
+_SHARE = ReportColumn("share", "share", lambda row: f"{row.share:.1%}")
+_MEAN = ReportColumn("mean", "number", lambda row: duration(row.seconds / row.runs))
 _TIMES = (
     _RUNS,
-    Column("total", "number", lambda row: duration(row.seconds)),
+    ReportColumn("total", "number", lambda row: duration(row.seconds)),
     _SHARE,
     _MEAN,
-    Column("shortest", "number", lambda row: duration(row.shortest)),
-    Column("longest", "number", lambda row: duration(row.longest)),
+    ReportColumn("shortest", "number", lambda row: duration(row.shortest)),
+    ReportColumn("longest", "number", lambda row: duration(row.longest)),
 )
-_OCCUPANCY = Column("occupancy", "number", lambda row: f"{row.occupancy.fraction:.0%}")
+_OCCUPANCY = ReportColumn("occupancy", "number", lambda row: f"{row.occupancy.fraction:.0%}")
 _INTENSITY = _estimated("FLOP/B", "number", lambda cost, _: number(cost.intensity))
 _BOUND = _estimated("bound", "words", lambda cost, _: cost.bound)
 _COSTS = (
@@ -64,11 +64,11 @@ _COSTS = (
     _BOUND,
     _estimated("estimate", "number", lambda cost, _: duration(cost.seconds)),
     _estimated("its largest part", "words", lambda cost, _: max(cost.parts, key=cost.parts.__getitem__)),
-    Column("bank conflicts", "number", lambda row: f"{row.bank_conflicts or 0:,}"),
+    ReportColumn("bank conflicts", "number", lambda row: f"{row.bank_conflicts or 0:,}"),
 )
 _SHAPE = (
-    Column("grid", "number", lambda row: _extents(row.grid)),
-    Column("block", "number", lambda row: _extents(row.block)),
+    ReportColumn("grid", "number", lambda row: _extents(row.grid)),
+    ReportColumn("block", "number", lambda row: _extents(row.block)),
 )
 
 
@@ -109,12 +109,14 @@ def peaks(card: Figures) -> list[tuple[str, str, str]]:
     ]
 
 
-def tables(profile: TimedRun, top: int | None) -> Iterator[Table]:
-    def table(title: str, grouping: str, rows: list[Row], *columns: Column) -> Table:
+def tables(profile: TimedRun, top: int | None) -> Iterator[ReportTable]:
+    def table(title: str, grouping: str, rows: list[Row], *columns: ReportColumn) -> ReportTable:
         if len(rows) < (count := len(profile._groups(grouping).ranking)):
             title += f" (the costliest {len(rows):,} of {count:,})"
         heading = "name" if grouping == "launch" else grouping
-        return Table(title, grouping, (Column(heading, "name", lambda row: row.name), *columns), rows)
+        return ReportTable(
+            title, grouping, (ReportColumn(heading, "name", lambda row: row.name), *columns), rows
+        )
 
     description, kernels = profile.image.description, profile.by("kernel", top)
     yield table("Time by kernel", "kernel", kernels, *_TIMES)
@@ -129,10 +131,10 @@ def tables(profile: TimedRun, top: int | None) -> Iterator[Table]:
         return f"{prod(row.grid) / max(row.occupancy.blocks, 1) / profile.figures.sm_count:,.2f}"
 
     residency = (
-        Column("blocks/SM", "number", lambda row: str(row.occupancy.blocks)),
+        ReportColumn("blocks/SM", "number", lambda row: str(row.occupancy.blocks)),
         _OCCUPANCY,
-        Column("waves", "number", waves),
-        Column("limited by", "words", lambda row: ", ".join(row.occupancy.limiters)),
+        ReportColumn("waves", "number", waves),
+        ReportColumn("limited by", "words", lambda row: ", ".join(row.occupancy.limiters)),
     )
     yield table("Occupancy of each kernel's longest launch", "kernel", kernels, *_SHAPE, *residency)
 
@@ -142,7 +144,7 @@ def tables(profile: TimedRun, top: int | None) -> Iterator[Table]:
     replayed = any(row.runs > 1 for row in launches)
     times = (_RUNS._replace(heading="runs"), _MEAN) if replayed else (_MEAN._replace(heading="time"),)
     each = _estimated("estimate", "number", lambda cost, row: duration(cost.seconds / row.runs))
-    ordinal = Column("launch", "number", lambda row: str(row.launch))
+    ordinal = ReportColumn("launch", "number", lambda row: str(row.launch))
     costs = (each, _INTENSITY, _BOUND) if profile._load else ()
     yield table("Time by launch", "launch", launches, ordinal, *_SHAPE, _OCCUPANCY, *times, *costs)
 

@@ -12,7 +12,7 @@ from wholeprog.encoding.targets import Target, find_target
 from wholeprog.errors import DeviceError, DeviceFault
 from wholeprog.findings import Checks
 from wholeprog.simulator.checks.footprints import Ranges
-from wholeprog.simulator.commands.channel import Channel
+from wholeprog.simulator.commands.channel import ChannelReader
 from wholeprog.simulator.commands.compute import ComputeEngine
 from wholeprog.simulator.engine.checking import Checking
 from wholeprog.simulator.engine.execution import Host
@@ -191,7 +191,7 @@ class SoftwareDevice:
             self._closed = True
 
     def _open_channel(self) -> None:
-        self._channel = Channel(self._engine, self.ring)
+        self._channel = ChannelReader(self._engine, self.ring)
         self._work = self._channel.work()
         self._fault = None
 

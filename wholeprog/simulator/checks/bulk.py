@@ -10,13 +10,13 @@ from functools import cache
 
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.simulator.checks import clocks, footprints, locks, shadow
-from wholeprog.simulator.checks.clocks import ANY_LANE, WRITTEN, Ordered
-from wholeprog.simulator.checks.shadow import BYTES, SERIAL_SHIFT, THREAD_BITS, Entry, Slot
+from wholeprog.simulator.checks.clocks import ANY_LANE, WRITTEN, Ordering
+from wholeprog.simulator.checks.shadow import BYTES, SERIAL_SHIFT, THREAD_BITS, ShadowEntry, ShadowSlot
 from wholeprog.simulator.checks.stretches import Stretch, each_stretch
 from wholeprog.simulator.engine.state import Block, Order, Record, Space, Touch, Warp, Worker
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import BOOL, POINTER, S32, U8, U32, U64, WORDS, Value
-from wholeprog.simulator.jit.native.functions import Loop
+from wholeprog.simulator.jit.native.functions import NativeLoop
 from wholeprog.simulator.opcodes.addressing import mapping_at, resolve
 from wholeprog.simulator.opcodes.emitter import HANDLER_PARAMETERS
 
@@ -38,7 +38,7 @@ def states_at(worker: Worker, warp: Warp, space: Space, pointer: Value) -> Value
     return clocks.byte_states(worker, block) + (pointers[0] - pointers[1])
 
 
-def writer_of(worker: Worker, warp: Warp, space: Space, address: Value) -> Slot:
+def writer_of(worker: Worker, warp: Warp, space: Space, address: Value) -> ShadowSlot:
     if space == Space.SHARED:
         return clocks.shared_writer(worker, owner_of(warp, space), address)
     return shadow.writer_at(mapping_at(worker, address), address)
@@ -61,7 +61,7 @@ def check_in_bulk(space: Space, touch: Touch, size: int) -> ir.Routine:
             ir.give(mask)
         if space == Space.GLOBAL:
             locks.lock(worker, mask, addresses, ir.constant(U32, size))
-        left, request = ir.Variable(mask), _Request(warp, worker, record, space, touch, size)
+        left, request = ir.Variable(mask), _BulkCheck(warp, worker, record, space, touch, size)
         for stretch in each_stretch(mask, addresses, ir.constant(U32, size)):
             with ir.forever() as attempt:
                 request.check(stretch, attempt)
@@ -85,10 +85,10 @@ class _Piece:
 
     touched: Value
     others: Value
-    entry: Entry
+    entry: ShadowEntry
 
 
-class _Request:
+class _BulkCheck:
     """Writes the checks of one warp's access."""
 
     def __init__(
@@ -104,7 +104,7 @@ class _Request:
         self.place = record.pc << THREAD_BITS | self.index * WARP_SIZE
         self.unused_words = record.unused_words.to(U32)
 
-    def check(self, stretch: Stretch, attempt: Loop) -> None:
+    def check(self, stretch: Stretch, attempt: NativeLoop) -> None:
         """Leaves `attempt` at the first doubt."""
         worker, space = self.worker, self.space
         exists, pointer = resolve(worker, self.warp, space, stretch.address, stretch.length.to(U64))
@@ -142,7 +142,7 @@ class _Request:
             if space == Space.SHARED and self.touch == Touch.STORE:
                 states[number] = states[number] & ~(wanted * 0xFF) | wanted * WRITTEN
 
-    def _check_local(self, states: Value, lanes: Value, attempt: Loop) -> None:
+    def _check_local(self, states: Value, lanes: Value, attempt: NativeLoop) -> None:
         """The lanes all use one address, and local memory keeps their words side by side."""
         words, active = ir.Elements(states, WORDS), ir.lanes_in(lanes)
         for part in range(self.size // U32.size):
@@ -164,10 +164,10 @@ class _Request:
             touched = ((1 << end) - 1) & (BYTES << first)
             own, offsets = touched & (((1 << size) - 1) << first), ir.maximum(offsets, 0)
         place = self.place + stretch.lane + offsets.bitcast(U32) // size
-        entry = Entry(self.serial << SERIAL_SHIFT | own, self.now, self.block, place)
+        entry = ShadowEntry(self.serial << SERIAL_SHIFT | own, self.now, self.block, place)
         return _Piece(touched, ir.select(shared_word, touched, touched & ~own), entry)
 
-    def _check_piece(self, writers: Slot, piece: _Piece, attempt: Loop) -> None:
+    def _check_piece(self, writers: ShadowSlot, piece: _Piece, attempt: NativeLoop) -> None:
         used, readers = piece.touched != 0, writers.reader
         self._require_order(writers, piece, attempt, ir.TRUE)
         if self.touch == Touch.STORE:
@@ -183,7 +183,7 @@ class _Request:
         with ir.when(_bits(replaced) != 0):
             _note(readers, piece.entry, replaced)
 
-    def _is_past(self, earlier: Entry, piece: _Piece) -> Value:
+    def _is_past(self, earlier: ShadowEntry, piece: _Piece) -> Value:
         """Whether each access is ordered before this one, for a reason that takes no look-up."""
         same_warp = earlier.thread // WARP_SIZE == self.index
         same_thread = (earlier.thread == piece.entry.thread) & (earlier.tag & piece.others == 0)
@@ -193,7 +193,7 @@ class _Request:
             return (earlier.tag == 0) | here
         return clocks.in_finished_launch(self.worker, earlier) | (here & (earlier.serial == self.serial))
 
-    def _require_order(self, slots: Slot, piece: _Piece, attempt: Loop, wrote: Value) -> None:
+    def _require_order(self, slots: ShadowSlot, piece: _Piece, attempt: NativeLoop, wrote: Value) -> None:
         earlier = slots.load(_WIDTH)
         overlaps = earlier.tag & piece.touched != 0
         if self.space == Space.GLOBAL:
@@ -203,13 +203,13 @@ class _Request:
                 order = clocks.order_of(
                     self.worker, self.warp, ANY_LANE, slots[word].pointer, slots.stride, wrote
                 )
-                attempt.leave_if(order != Ordered.YES)
+                attempt.leave_if(order != Ordering.YES)
 
 
-def _note(slots: Slot, entry: Entry, where: Value) -> None:
+def _note(slots: ShadowSlot, entry: ShadowEntry, where: Value) -> None:
     old = slots.load(_WIDTH)
     slots.store(
-        Entry(*(ir.select(where, new, kept) for new, kept in zip(entry.words, old.words, strict=True)))
+        ShadowEntry(*(ir.select(where, new, kept) for new, kept in zip(entry.words, old.words, strict=True)))
     )
 
 

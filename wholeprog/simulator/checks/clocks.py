@@ -12,7 +12,7 @@ from enum import IntEnum
 from wholeprog.encoding.targets import MAX_BARRIERS, WARP_SIZE
 from wholeprog.simulator.checks import findings, locks, shadow
 from wholeprog.simulator.checks.findings import RawFinding
-from wholeprog.simulator.checks.shadow import Entry, Guard, Slot
+from wholeprog.simulator.checks.shadow import Guard, ShadowEntry, ShadowSlot
 from wholeprog.simulator.engine.state import LIBRARY_SCRATCH, Block, Warp, Worker
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import BOOL, POINTER, U32, U64, WORDS, Value
@@ -24,7 +24,7 @@ WRITTEN, IN_FLIGHT = 1, 2  # the state of a shared or local byte; 0 is never wri
 ANY_LANE = WARP_SIZE  # for `order_of`: only what holds for every lane of the warp
 
 
-class Ordered(IntEnum):
+class Ordering(IntEnum):
     """How well an earlier access is ordered before a later one. The two in between are from other blocks."""
 
     NO = 0
@@ -37,11 +37,11 @@ class Clock(Struct):
     """What some threads know of the past.
 
     Attributes:
-        horizons: for each `Ordered`, the time of the last write to a flag that has been seen that well.
+        horizons: for each `Ordering`, the time of the last write to a flag that has been seen that well.
         rows: a mask of the warps whose `times` count. All others' are zero.
     """
 
-    horizons = Field(U32.vector(len(Ordered)))
+    horizons = Field(U32.vector(len(Ordering)))
     rows = Field(U32)
     times = Array(WORDS, WARP_SIZE)  # by warp and lane
 
@@ -60,7 +60,7 @@ class Clock(Struct):
         return ir.select(counts, ir.Elements(self.times.pointer, U32)[thread], 0)
 
     def hear(self, time: Value, up_to: Value | int) -> None:
-        levels = ir.constant_vector(U32, range(len(Ordered)))
+        levels = ir.constant_vector(U32, range(len(Ordering)))
         self.horizons = ir.maximum(self.horizons, ir.select(levels <= up_to, time, 0))
 
 
@@ -142,7 +142,7 @@ def own_checks(worker: Worker, warp: Warp) -> WarpChecks:
     return checks_of(worker, warp.block).warps[warp.index]
 
 
-def shared_writer(worker: Worker, block: Block, offset: Value) -> Slot:
+def shared_writer(worker: Worker, block: Block, offset: Value) -> ShadowSlot:
     return shadow.writer_in(checks_of(worker, block)[1].pointer, worker.launch.shared_size, offset)
 
 
@@ -247,7 +247,7 @@ def open_cluster_barrier(worker: Worker, first: Block) -> None:
 @ir.routine(None, Worker, Warp)
 def leave_cluster_barrier(worker: Worker, warp: Warp) -> None:
     """The warp has waited for the phase that opened last."""
-    own_checks(worker, warp).known.hear(checks_of(worker, warp.block).cluster_opened, Ordered.YES)
+    own_checks(worker, warp).known.hear(checks_of(worker, warp.block).cluster_opened, Ordering.YES)
 
 
 # What lanes do.
@@ -341,7 +341,7 @@ def _publish_row(worker: Worker, block: Block, index: Value, times: Value, write
         published.writes = ir.maximum(published.writes, times)
 
 
-def in_finished_launch(worker: Worker, earlier: Entry) -> Value:
+def in_finished_launch(worker: Worker, earlier: ShadowEntry) -> Value:
     """Whether a wait, or a chain of dependent QMDs, puts the entry's launch before this one."""
     chained = earlier.serial - worker.chain_start < worker.serial - worker.chain_start
     return (earlier.serial < worker.ordered_before) | chained
@@ -349,10 +349,10 @@ def in_finished_launch(worker: Worker, earlier: Entry) -> Value:
 
 @ir.routine(U32, Worker, Warp, U32, POINTER, U64, BOOL)
 def order_of(worker: Worker, warp: Warp, lane: Value, pointer: Value, stride: Value, wrote: Value) -> Value:
-    """How well the access in a slot is `Ordered` before what a lane does now."""
-    earlier = Slot(pointer, stride).load()
+    """How well the access in a slot is `Ordering` before what a lane does now."""
+    earlier = ShadowSlot(pointer, stride).load()
     with ir.when(earlier.serial != worker.serial):
-        ir.give(ir.select(in_finished_launch(worker, earlier), Ordered.YES, Ordered.NO))
+        ir.give(ir.select(in_finished_launch(worker, earlier), Ordering.YES, Ordering.NO))
     own, time = own_checks(worker, warp), earlier.time
     index, other_lane = earlier.thread // WARP_SIZE, earlier.thread % WARP_SIZE
     knows = (own.knowers.to(U64) >> lane) & 1 != 0
@@ -363,7 +363,7 @@ def order_of(worker: Worker, warp: Warp, lane: Value, pointer: Value, stride: Va
         synced = ir.Elements(own.address_of("synced"), U32)
         both = ir.select(lane == ANY_LANE, own.all_synced, ir.minimum(synced[lane], synced[other_lane]))
         with ir.when((time <= until) | ((index == warp.index) & ((other_lane == lane) | (time <= both)))):
-            ir.give(Ordered.YES)
+            ir.give(Ordering.YES)
 
     published = published_by(worker, earlier.block, index)
     reads, writes, fenced_at, earlier_writes = (
@@ -374,9 +374,9 @@ def order_of(worker: Worker, warp: Warp, lane: Value, pointer: Value, stride: Va
     needs_fence = wrote & ~(here & (earlier.tag & shadow.STRONG != 0))
     since = ir.select(needs_fence & (time > earlier_writes), fenced_at, time)
     horizons = ir.maximum(own.known.horizons, ir.select(knows, own.acquired.horizons, 0))
-    level = ir.Variable(Ordered.NO)
+    level = ir.Variable(Ordering.NO)
     with ir.when(time <= ir.select(needs_fence, writes, reads)):
-        for each in (Ordered.POLLED, Ordered.CLAIMED, Ordered.YES):
+        for each in (Ordering.POLLED, Ordering.CLAIMED, Ordering.YES):
             level.set(ir.select(since <= horizons[each], each, level))
     # Only a read of what another block wrote can be served from a stale cache.
-    return ir.select((level != Ordered.NO) & (here | ~wrote), Ordered.YES, level)
+    return ir.select((level != Ordering.NO) & (here | ~wrote), Ordering.YES, level)

@@ -42,10 +42,13 @@ def link_entries() -> None:
 def _entry(space: Space, touch: Touch, size: int) -> ir.Routine:
     @ir.routine(U32, *HANDLER_PARAMETERS, POINTER, POINTER, name=f"entry.{space.name}.{touch.name}.{size}")
     def write(warp: Warp, worker: Worker, record: Record, mask: Value, addresses: Value, data: Value) -> int:
+        left = mask
         if touch != Touch.ATOMIC:
-            mask = bulk.check_in_bulk(space, touch, size)(warp, worker, record, mask, addresses)
-        with ir.when(mask != 0):
-            races.check(space, touch)(warp, worker, record, mask, addresses, size, data)
+            left = bulk.check_in_bulk(space, touch, size)(warp, worker, record, mask, addresses)
+        with ir.when(left != 0):
+            # Lanes that store to one word are held against each other, so all of a store's are needed.
+            lanes = mask if touch == Touch.STORE else left
+            races.check(space, touch)(warp, worker, record, lanes, addresses, size, data)
         return 0
 
     return write

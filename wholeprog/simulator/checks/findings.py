@@ -18,7 +18,7 @@ MOST_FINDINGS = 4096  # between two pauses
 _KEY_BITS = 13
 
 
-class Problem(IntEnum):
+class Suspicion(IntEnum):
     """Why an instruction is reported. `engine/reports.py` has the words for each."""
 
     NONE = 0
@@ -92,7 +92,7 @@ def new_finding() -> RawFinding:
     return RawFinding(ir.scratch(RawFinding.size))
 
 
-def report(worker: Worker, warp: Warp, record: Record, lane: Value, problem: Problem, value: Value) -> None:
+def report(worker: Worker, warp: Warp, record: Record, lane: Value, problem: Suspicion, value: Value) -> None:
     """For a finding that is not about an access to memory."""
     finding = new_finding()
     describe(finding, warp, record.pc, lane, problem, value)
@@ -114,7 +114,7 @@ def keep(worker: Worker, finding: RawFinding, warp: Warp) -> None:
     # A PC has 20 bits. One note of a sort is enough for a launch.
     places = finding.pc.to(U64) << 8 | finding.other_pc.to(U64) << 28
     places |= (finding.other_serial != worker.serial).to(U64) << 48
-    key = problem.to(U64) | ir.select(problem >= Problem.SHARED_FLAGS, 0, places)
+    key = problem.to(U64) | ir.select(problem >= Suspicion.SHARED_FLAGS, 0, places)
     slot = ir.Variable((key * 0x9E37_79B9_7F4A_7C15) >> (U64.bits - _KEY_BITS))
     with ir.forever() as probing:
         with ir.when((log.keys[slot] == key) | (log.count == MOST_FINDINGS)):
@@ -126,7 +126,7 @@ def keep(worker: Worker, finding: RawFinding, warp: Warp) -> None:
     copy(kept.pointer, finding.pointer, RawFinding.size)
     with ir.when(~warp.is_null):
         copy_registers(worker, warp, kept)
-    with ir.when((problem < Problem.NEVER_WRITTEN) | (log.count >= MOST_FINDINGS // 2)):
+    with ir.when((problem < Suspicion.NEVER_WRITTEN) | (log.count >= MOST_FINDINGS // 2)):
         ask_for_pause(worker)
 
 

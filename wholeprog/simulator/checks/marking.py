@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 from wholeprog.simulator.checks import entries, events, ordering
 from wholeprog.simulator.checks.dataflow import Dataflow
-from wholeprog.simulator.engine.state import Event, Mark, Touch, Watch
+from wholeprog.simulator.engine.state import Mark, SyncEvent, Touch, Watch
 from wholeprog.simulator.jit import handlers
 from wholeprog.simulator.jit.liveness import StepLiveness
 from wholeprog.simulator.jit.native.linker import linker
 from wholeprog.simulator.jit.steps import Step
 from wholeprog.simulator.jit.tiering import Tiering
 
-Flag = TypeVar("Flag", Event, Mark)
+Flag = TypeVar("Flag", SyncEvent, Mark)
 
 # Where a warp is known to be converged, ptxas leaves a NOP in place of `__syncwarp`.
 _MEETINGS = ("NOP", "WARPSYNC", "ENDCOLLECTIVE")
@@ -82,27 +82,30 @@ def _marks(steps: Mapping[int, Step], flow: Dataflow) -> Iterator[tuple[Mark, It
         yield Mark.ONLY_STORED, _with_opcode(flow, "LDG") - flow.steering()
 
 
-def _events(steps: Mapping[int, Step], flow: Dataflow) -> Iterator[tuple[Event, Iterable[int]]]:
+def _events(steps: Mapping[int, Step], flow: Dataflow) -> Iterator[tuple[SyncEvent, Iterable[int]]]:
     meetings, fences = _with_opcode(flow, *_MEETINGS), _with_opcode(flow, "MEMBAR")
     barriers = _with_opcode(flow, "BAR")
     # Lanes that reach a meeting at different times go on together, and know then of all that arrived.
     waits = {pc + 1 for pc in meetings if steps[pc].instruction.opcode != "NOP"}
-    yield Event.MEET, meetings | waits
-    yield Event.TOGETHER, _with_opcode(flow, *_COLLECTIVES) | set(_aggregated(steps))
-    yield Event.FENCE, fences
+    yield SyncEvent.MEET, meetings | waits
+    yield SyncEvent.TOGETHER, _with_opcode(flow, *_COLLECTIVES) | set(_aggregated(steps))
+    yield SyncEvent.FENCE, fences
     yield (
-        Event.PUBLISH,
+        SyncEvent.PUBLISH,
         (pc for pc in fences if steps[pc].instruction.modifiers["scope"] not in ("CTA", "SM")),
     )
     yield (
-        Event.INVALIDATE,
+        SyncEvent.INVALIDATE,
         (pc for pc in _with_opcode(flow, "CCTL") if "IVALL" in steps[pc].instruction.modifiers.values()),
     )
     whole = {pc for pc in barriers if ordering.is_syncthreads(steps[pc])}
     syncs = _with_opcode(flow, "WARPSYNC")
-    yield Event.GATHER, whole | {pc for pc in syncs if not whole.isdisjoint(range(pc, pc + _SYNC_TO_BARRIER))}
-    yield Event.BARRIER, whole
-    yield Event.EXIT, _with_opcode(flow, "EXIT") & flow.reachable(whole)
+    yield (
+        SyncEvent.GATHER,
+        whole | {pc for pc in syncs if not whole.isdisjoint(range(pc, pc + _SYNC_TO_BARRIER))},
+    )
+    yield SyncEvent.BARRIER, whole
+    yield SyncEvent.EXIT, _with_opcode(flow, "EXIT") & flow.reachable(whole)
 
 
 def _aggregated(steps: Mapping[int, Step]) -> Iterator[int]:

@@ -11,8 +11,8 @@ from functools import cache
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.simulator.checks import clocks, findings, footprints, locks
 from wholeprog.simulator.checks.bulk import EACH_BYTE, spread_bits, states_at, writer_of
-from wholeprog.simulator.checks.clocks import FLAG_CLOCKS, IN_FLIGHT, WRITTEN, Ordered
-from wholeprog.simulator.checks.findings import Problem, RawFinding
+from wholeprog.simulator.checks.clocks import FLAG_CLOCKS, IN_FLIGHT, WRITTEN, Ordering
+from wholeprog.simulator.checks.findings import RawFinding, Suspicion
 from wholeprog.simulator.checks.shadow import (
     AGREEMENT_SHIFT,
     BYTES,
@@ -22,9 +22,9 @@ from wholeprog.simulator.checks.shadow import (
     STRONG,
     THREAD_BITS,
     Agreement,
-    Entry,
     Guard,
-    Slot,
+    ShadowEntry,
+    ShadowSlot,
 )
 from wholeprog.simulator.checks.stretches import Stretch
 from wholeprog.simulator.engine.state import Mark, Order, Record, Space, Stop, Touch, Warp, Worker
@@ -46,25 +46,25 @@ class LaneAccess(Struct):
     space = Field(U32)
     touch = Field(U32)
     bytes = Field(U32)
-    tag = Field(U32)  # as its `Entry` will have it
+    tag = Field(U32)  # as its `ShadowEntry` will have it
 
     def is_marked(self, marks: int) -> Value:
         return self.record.marks & marks != 0
 
-    def shares_block(self, earlier: Entry) -> Value:
+    def shares_block(self, earlier: ShadowEntry) -> Value:
         return (earlier.serial == self.worker.serial) & (earlier.block == self.warp.block.number.to(U32))
 
-    def shares_warp(self, earlier: Entry) -> Value:
+    def shares_warp(self, earlier: ShadowEntry) -> Value:
         return self.shares_block(earlier) & (earlier.thread // WARP_SIZE == self.warp.index)
 
-    def order_of(self, slot: Slot, wrote: Value) -> Value:
+    def order_of(self, slot: ShadowSlot, wrote: Value) -> Value:
         return clocks.order_of(self.worker, self.warp, self.lane, slot.pointer, slot.stride, wrote)
 
-    def judge(self, slot: Slot, wrote: Value) -> Value:
+    def judge(self, slot: ShadowSlot, wrote: Value) -> Value:
         return _judge(self, slot.pointer, slot.stride, wrote)
 
     def report(
-        self, problem: Value | int, slot: Slot | None = None, touch: Value | int = Touch.STORE
+        self, problem: Value | int, slot: ShadowSlot | None = None, touch: Value | int = Touch.STORE
     ) -> None:
         """`slot` and `touch` are the earlier access of a race."""
         _report(self, problem, *((slot.pointer, slot.stride) if slot else (0, 0)), touch)
@@ -72,23 +72,23 @@ class LaneAccess(Struct):
 
 @ir.routine(U32, LaneAccess, POINTER, U64, BOOL)
 def _judge(access: LaneAccess, pointer: Value, stride: Value, wrote: Value) -> Value:
-    """The `Problem` between this access and the one in a slot, of which at least one writes."""
-    slot, worker, tag = Slot(pointer, stride), access.worker, access.tag
+    """The `Suspicion` between this access and the one in a slot, of which at least one writes."""
+    slot, worker, tag = ShadowSlot(pointer, stride), access.worker, access.tag
     earlier = slot.load()
     with ir.when(earlier.tag & tag & BYTES == 0):
-        ir.give(Problem.NONE)
+        ir.give(Suspicion.NONE)
     here = access.shares_block(earlier)
     strong = (earlier.tag & STRONG != 0) & ((tag & STRONG != 0) | (access.record.order == Order.SIGNAL))
     with ir.when(strong & (here | ((earlier.tag | tag) & NARROW == 0))):
-        ir.give(Problem.NONE)
+        ir.give(Suspicion.NONE)
     order = access.order_of(slot, wrote)
-    with ir.when(order == Ordered.NO):
+    with ir.when(order == Ordering.NO):
         with ir.when(access.shares_warp(earlier)):
             collective = worker.launch.records[earlier.pc].marks & Mark.FRAGMENT != 0
             with ir.when(collective | access.is_marked(Mark.FRAGMENT | Mark.PRODUCT)):
-                access.report(Problem.FRAGMENT)
-                ir.give(Problem.NONE)
-        ir.give(ir.select(strong, Problem.NARROW_SCOPE, Problem.UNORDERED))
+                access.report(Suspicion.FRAGMENT)
+                ir.give(Suspicion.NONE)
+        ir.give(ir.select(strong, Suspicion.NARROW_SCOPE, Suspicion.UNORDERED))
 
     # Either thread could have had the lock first, so each needs a fence after taking it.
     weakest = ir.minimum(earlier.guard, (tag >> GUARD_SHIFT) & 3)
@@ -101,14 +101,14 @@ def _judge(access: LaneAccess, pointer: Value, stride: Value, wrote: Value) -> V
         )
         plain = (earlier.tag | tag) & STRONG == 0
         with ir.when(plain & (earlier.serial == worker.serial) & ~(here & settled)):
-            ir.give(Problem.UNFENCED_LOCK)
+            ir.give(Suspicion.UNFENCED_LOCK)
 
-    with ir.when((order == Ordered.YES) | (tag & STRONG != 0) | ~access.is_marked(Mark.CACHED)):
-        ir.give(Problem.NONE)
+    with ir.when((order == Ordering.YES) | (tag & STRONG != 0) | ~access.is_marked(Mark.CACHED)):
+        ir.give(Suspicion.NONE)
     read, invalidated = slot.reader.load(), clocks.checks_of(worker, access.warp.block).invalidated
     cached = access.shares_block(read) & (read.tag & STRONG == 0) & (read.time > invalidated)
-    unfenced = ir.select(order == Ordered.POLLED, Problem.UNFENCED_READ, Problem.NONE)
-    return ir.select(cached & (read.time <= earlier.time), Problem.STALE_CACHE, unfenced)
+    unfenced = ir.select(order == Ordering.POLLED, Suspicion.UNFENCED_READ, Suspicion.NONE)
+    return ir.select(cached & (read.time <= earlier.time), Suspicion.STALE_CACHE, unfenced)
 
 
 @ir.routine(None, LaneAccess, U32, POINTER, U64, U32)
@@ -117,11 +117,11 @@ def _report(access: LaneAccess, problem: Value, pointer: Value, stride: Value, t
     findings.describe(finding, warp, access.record.pc, access.lane, problem, access.address)
     finding.space, finding.touch, finding.bytes = access.space, access.touch, access.bytes
     with ir.when(pointer != 0):
-        earlier = Slot(pointer, stride).load()
+        earlier = ShadowSlot(pointer, stride).load()
         finding.other_serial, finding.other_block = earlier.serial, earlier.block
         finding.other_thread, finding.other_pc, finding.other_touch = earlier.thread, earlier.pc, touch
         # Triton has surplus threads load what others store, and drop it. Only a store makes that a race.
-        harmless = (problem == Problem.UNORDERED) & access.is_marked(Mark.ONLY_STORED)
+        harmless = (problem == Suspicion.UNORDERED) & access.is_marked(Mark.ONLY_STORED)
         with ir.when(harmless & access.shares_block(earlier)):
             own = clocks.own_checks(worker, warp)
             with ir.when(own.doubted == 0):
@@ -244,10 +244,10 @@ class _Request:
             with ir.when(reaches_blocks):
                 clocks.publish(worker, warp, mask, ~is_global)
             with ir.when(self.order == Order.SIGNAL):
-                self.access.report(Problem.SHARED_FLAGS)
+                self.access.report(Suspicion.SHARED_FLAGS)
         if self.touch != Touch.STORE:
             how = ir.select(
-                is_global, Ordered.CLAIMED if self.touch == Touch.ATOMIC else Ordered.POLLED, Ordered.YES
+                is_global, Ordering.CLAIMED if self.touch == Touch.ATOMIC else Ordering.POLLED, Ordering.YES
             )
             with ir.when(observed):
                 clocks.acquire(worker, warp, mask, flags, ir.select(reaches_blocks, heard, 0), how)
@@ -304,7 +304,7 @@ class _Lane:
                     excused.set(ir.Elements(self.states, U8)[-1] == WRITTEN)
             with ir.when(~excused):
                 in_flight = seen & EACH_BYTE * IN_FLIGHT != 0
-                self.access.report(ir.select(in_flight, Problem.IN_FLIGHT, Problem.NEVER_WRITTEN))
+                self.access.report(ir.select(in_flight, Suspicion.IN_FLIGHT, Suspicion.NEVER_WRITTEN))
 
     def check_temporary(self) -> None:
         """Also adds the bytes to the footprint."""
@@ -315,7 +315,7 @@ class _Lane:
             for word, bits in footprints.each_unwritten_word(mapping, stretch):
                 if self.touch != Touch.STORE:
                     with ir.when(word[0] & bits == bits):
-                        self.access.report(Problem.UNWRITTEN_TEMPORARY)
+                        self.access.report(Suspicion.UNWRITTEN_TEMPORARY)
                 if self.touch != Touch.LOAD:
                     word[0] &= ~bits
 
@@ -333,45 +333,45 @@ class _Lane:
                 else:
                     self._check_load_or_atomic(self.writers[part])
 
-    def check_reader(self, writer: Slot) -> None:
+    def check_reader(self, writer: ShadowSlot) -> None:
         problem = self.access.judge(writer.reader, ir.FALSE)
-        with ir.when(problem != Problem.NONE, rare=True):
+        with ir.when(problem != Suspicion.NONE, rare=True):
             wrote = writer.reader.load().agreement == Agreement.INITIAL
             self.access.report(problem, writer.reader, ir.select(wrote, Touch.STORE, Touch.LOAD))
 
-    def _check_load_or_atomic(self, writer: Slot) -> None:
+    def _check_load_or_atomic(self, writer: ShadowSlot) -> None:
         problem, polls = self.access.judge(writer, ir.TRUE), self.request.order == Order.POLL
-        with ir.when(problem != Problem.NONE, rare=True), ir.when(~self._may_have_stored(writer.load())):
-            self.access.report(ir.select(polls, Problem.UNCHECKED_LOAD, problem), writer)
+        with ir.when(problem != Suspicion.NONE, rare=True), ir.when(~self._may_have_stored(writer.load())):
+            self.access.report(ir.select(polls, Suspicion.UNCHECKED_LOAD, problem), writer)
         if self.touch == Touch.ATOMIC:
             self.check_reader(writer)
             self._keep_initial(writer)
             self._note(writer)
             return
         # Of two reads, keep the one that a later write by this thread would race with.
-        ordered = self.access.order_of(writer.reader, ir.FALSE) != Ordered.NO
+        ordered = self.access.order_of(writer.reader, ir.FALSE) != Ordering.NO
         with ir.when(~polls & (ordered | (writer.reader.load().tag & STRONG > self.tag & STRONG))):
             self._note(writer.reader)
 
-    def _keep_initial(self, slot: Slot) -> None:
+    def _keep_initial(self, slot: ShadowSlot) -> None:
         """Later atomics must also follow the plain write that this one replaces, or a plain read of it."""
         writer, reader = slot.load(), slot.reader.load()
         read_since = self._is_plain_and_ours(reader) & (reader.time >= writer.time)
         with ir.when(self._is_plain_and_ours(writer) & ~read_since):  # noqa: SIM117
             with ir.when(self.worker.launch.records[writer.pc].order == Order.PLAIN):
                 tag = writer.tag | Agreement.INITIAL << AGREEMENT_SHIFT
-                slot.reader.store(Entry(tag, *writer.words[1:]))
+                slot.reader.store(ShadowEntry(tag, *writer.words[1:]))
 
-    def _is_plain_and_ours(self, entry: Entry) -> Value:
+    def _is_plain_and_ours(self, entry: ShadowEntry) -> Value:
         return (entry.serial == self.worker.serial) & (entry.tag & STRONG == 0)
 
-    def _check_store(self, writer: Slot, data: Value, part: Value) -> None:
+    def _check_store(self, writer: ShadowSlot, data: Value, part: Value) -> None:
         """Threads may store one value together. That races with a read only if it changes the word."""
         agreement, changes = ir.Variable(Agreement.NOBODY), ir.Variable(ir.TRUE)
         problem = self.access.judge(writer, ir.TRUE)
-        with ir.when(problem != Problem.NONE):
+        with ir.when(problem != Suspicion.NONE):
             disagrees = ir.Variable(ir.TRUE)
-            with ir.when((data != 0) & (problem != Problem.UNFENCED_LOCK)):
+            with ir.when((data != 0) & (problem != Suspicion.UNFENCED_LOCK)):
                 self._compare(
                     ir.Elements(data, WORDS)[part], self.pointer + part * U32.size, changes, disagrees
                 )
@@ -398,7 +398,7 @@ class _Lane:
         differs = (values[self.lane] != values[first]) & ~any_will_do
         disagrees.set(ir.select(first == self.lane, changes.get(), differs))
 
-    def _may_have_stored(self, writer: Entry) -> Value:
+    def _may_have_stored(self, writer: ShadowEntry) -> Value:
         """Whether this thread may be among those that stored a word's value. Only the last is on record."""
         worker = self.worker
         together = (worker.slots_open > 1) | (worker.checker.locks != 0)
@@ -409,7 +409,7 @@ class _Lane:
             (writer.agreement == Agreement.WARPS) & among_warps,
         )
 
-    def _note(self, slot: Slot, agreement: Value | int = Agreement.NOBODY) -> None:
+    def _note(self, slot: ShadowSlot, agreement: Value | int = Agreement.NOBODY) -> None:
         place = self.record.pc << THREAD_BITS | self.warp.index * WARP_SIZE + self.lane
         tag = self.tag | agreement << AGREEMENT_SHIFT
-        slot.store(Entry(tag, self.worker.checker.now, self.warp.block.number.to(U32), place))
+        slot.store(ShadowEntry(tag, self.worker.checker.now, self.warp.block.number.to(U32), place))

@@ -15,13 +15,13 @@ from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import U32, U64, Value
 from wholeprog.simulator.jit.native.structs import advance
 
-# The bits of `Entry.tag`, below the launch's serial number.
+# The bits of `ShadowEntry.tag`, below the launch's serial number.
 BYTES = 0xF  # those of the word that were touched
 STRONG = 1 << 4  # volatile or atomic
 NARROW = 1 << 5  # strong, but only within its block
 AGREEMENT_SHIFT, GUARD_SHIFT, SERIAL_SHIFT = 6, 8, 10
 SERIALS = 1 << (32 - SERIAL_SHIFT)
-THREAD_BITS = 10  # of `Entry.place`, below the PC
+THREAD_BITS = 10  # of `ShadowEntry.place`, below the PC
 
 _ENTRY_PLANES = 4
 # After each plane: room for a vector to overhang, and a skew, so that planes do not compete for a cache set.
@@ -47,7 +47,7 @@ class Guard(IntEnum):
 
 
 @dataclass(frozen=True)
-class Entry:
+class ShadowEntry:
     """Who touched a word, and when. Each field is a U32, or a vector of them for neighbouring words."""
 
     tag: Value
@@ -81,27 +81,29 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Slot:
+class ShadowSlot:
     """Where an entry lies: a pointer into its first plane, and the U64 distance to the next."""
 
     pointer: Value
     stride: Value
 
-    def load(self, lanes: int = 0) -> Entry:
-        return Entry(*(ir.load(self._plane(plane), U32.vector(lanes)) for plane in range(_ENTRY_PLANES)))
+    def load(self, lanes: int = 0) -> ShadowEntry:
+        return ShadowEntry(
+            *(ir.load(self._plane(plane), U32.vector(lanes)) for plane in range(_ENTRY_PLANES))
+        )
 
-    def store(self, entry: Entry) -> None:
+    def store(self, entry: ShadowEntry) -> None:
         for plane, word in enumerate(entry.words):
             ir.store(self._plane(plane), word)
 
-    def __getitem__(self, words: Value | int) -> Slot:
+    def __getitem__(self, words: Value | int) -> ShadowSlot:
         """The same slot of a later word."""
-        return Slot(advance(self.pointer, words, U32.size), self.stride)
+        return ShadowSlot(advance(self.pointer, words, U32.size), self.stride)
 
     @property
-    def reader(self) -> Slot:
+    def reader(self) -> ShadowSlot:
         """Of a writer's slot, that of the same word's reader."""
-        return Slot(self._plane(_ENTRY_PLANES), self.stride)
+        return ShadowSlot(self._plane(_ENTRY_PLANES), self.stride)
 
     def _plane(self, plane: int) -> Value:
         return advance(self.pointer, plane, self.stride)
@@ -116,10 +118,10 @@ def shadow_bytes(size: Any) -> Any:
     return plane_bytes(size) * (2 * _ENTRY_PLANES)
 
 
-def writer_in(shadow: Value, size: Value, offset: Value) -> Slot:
+def writer_in(shadow: Value, size: Value, offset: Value) -> ShadowSlot:
     """The writer's slot for the word that holds a byte of some memory."""
-    return Slot(shadow + (offset & -U32.size), plane_bytes(size.to(U64)))
+    return ShadowSlot(shadow + (offset & -U32.size), plane_bytes(size.to(U64)))
 
 
-def writer_at(mapping: Mapping, address: Value) -> Slot:
+def writer_at(mapping: Mapping, address: Value) -> ShadowSlot:
     return writer_in(mapping.shadow, mapping.length, address - mapping.start)

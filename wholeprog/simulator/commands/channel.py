@@ -54,7 +54,7 @@ class _Header(NamedTuple):
     inline: int
 
 
-class Channel:
+class ChannelReader:
     """`put` is the host's index in the ring, and `get` the channel's."""
 
     def __init__(self, engine: ComputeEngine, ring: memoryview) -> None:

@@ -13,7 +13,7 @@ from wholeprog.device import RawFault
 from wholeprog.errors import DeviceFault
 from wholeprog.findings import Checks
 from wholeprog.simulator.checks import clocks, entries, footprints, locks, shadow
-from wholeprog.simulator.checks.findings import LOG_BYTES, FindingLog, Problem, RawFinding
+from wholeprog.simulator.checks.findings import LOG_BYTES, FindingLog, RawFinding, Suspicion
 from wholeprog.simulator.engine import reports
 from wholeprog.simulator.engine.launches import Loader, Scheduled
 from wholeprog.simulator.engine.memory import host_address, reserve
@@ -21,7 +21,7 @@ from wholeprog.simulator.engine.state import Checker
 from wholeprog.simulator.jit.native.linker import entry_point
 
 _RECENT_LAUNCHES = 4096
-_UNWRITTEN_READS = (Problem.NEVER_WRITTEN, Problem.IN_FLIGHT)
+_UNWRITTEN_READS = (Suspicion.NEVER_WRITTEN, Suspicion.IN_FLIGHT)
 
 
 class CoreChecks:
@@ -37,9 +37,9 @@ class CoreChecks:
         """Empty the log. Races come first, and the unwritten reads that they explain are left out."""
         found = list((RawFinding.host * self.log.count).from_buffer_copy(self._memory, FindingLog.size))
         ctypes.memset(ctypes.addressof(self.log), 0, FindingLog.size)
-        races = [each for each in found if each.problem < Problem.NEVER_WRITTEN]
+        races = [each for each in found if each.problem < Suspicion.NEVER_WRITTEN]
         racing = {pc for each in races for pc in (each.pc, each.other_pc)}
-        others = [each for each in found if each.problem >= Problem.NEVER_WRITTEN]
+        others = [each for each in found if each.problem >= Suspicion.NEVER_WRITTEN]
         return races + [
             each for each in others if each.problem not in _UNWRITTEN_READS or each.pc not in racing
         ]

@@ -10,7 +10,7 @@ from typing import Any
 from wholeprog.device import RawFault
 from wholeprog.encoding.targets import INSTRUCTION_BYTES, MAX_BARRIERS, STACK_POINTER, WARP_SIZE
 from wholeprog.findings import SEVERITIES
-from wholeprog.simulator.checks.findings import Problem
+from wholeprog.simulator.checks.findings import Suspicion
 from wholeprog.simulator.engine.divergence import WARPSYNC
 from wholeprog.simulator.engine.faults import Kind, explain_misuse
 from wholeprog.simulator.engine.launches import Scheduled, place
@@ -30,52 +30,52 @@ _MEMORY_UNITS = (Unit.GLOBAL, Unit.SHARED, Unit.LOCAL, Unit.ATOMIC)
 _ASYNCHRONOUS = ("LDGSTS", "UBLK", "UTMA")
 _RACE = "{access} races with a {what} by {whom}"
 # The kind of each problem, and its words. A race's kind depends on where its two accesses were.
-_PROBLEMS: dict[Problem, tuple[str, str]] = {
-    Problem.UNORDERED: ("", _RACE),
-    Problem.NARROW_SCOPE: (
+_PROBLEMS: dict[Suspicion, tuple[str, str]] = {
+    Suspicion.UNORDERED: ("", _RACE),
+    Suspicion.NARROW_SCOPE: (
         "",
         _RACE + ": both are atomic or volatile, but one only for its own block",
     ),
-    Problem.UNFENCED_LOCK: (
+    Suspicion.UNFENCED_LOCK: (
         "",
         _RACE + ": both hold a lock, but one took it with no fence after, or too narrow a one",
     ),
-    Problem.STALE_CACHE: (
+    Suspicion.STALE_CACHE: (
         "",
         _RACE + ": this block read the word before that, and with no fence since, its cache may be stale",
     ),
-    Problem.NEVER_WRITTEN: (Kind.UNINITIALISED_READ, "{access}, which was never written"),
-    Problem.IN_FLIGHT: (Kind.UNINITIALISED_READ, "{access}, which awaits an asynchronous copy"),
-    Problem.UNFENCED_READ: (
+    Suspicion.NEVER_WRITTEN: (Kind.UNINITIALISED_READ, "{access}, which was never written"),
+    Suspicion.IN_FLIGHT: (Kind.UNINITIALISED_READ, "{access}, which awaits an asynchronous copy"),
+    Suspicion.UNFENCED_READ: (
         "missing-fence",
         "{access}, which another block wrote, with no fence since the flag that announced it was read",
     ),
-    Problem.UNWRITTEN_TEMPORARY: (
+    Suspicion.UNWRITTEN_TEMPORARY: (
         "unwritten-temporary",
         "{access}, which is temporary memory that nothing has written",
     ),
-    Problem.ABSENT_LANE: (
+    Suspicion.ABSENT_LANE: (
         "absent-lane",
         "a shuffle from lane {value}, which is outside the mask or has exited, so the value is undefined",
     ),
-    Problem.SKIPPED_BARRIER: (
+    Suspicion.SKIPPED_BARRIER: (
         "divergent-barrier",
         "a barrier in divergent code: this thread went past it while others of its warp waited there",
     ),
-    Problem.DIFFERENT_BARRIERS: (
+    Suspicion.DIFFERENT_BARRIERS: (
         "divergent-barrier",
         "a barrier in divergent code: other threads of the block wait at the one at {offset:#06x}",
     ),
-    Problem.SHARED_FLAGS: (
+    Suspicion.SHARED_FLAGS: (
         "weakened-check",
         "the kernel waits on shared memory, where SASS does not mark which stores are volatile, so each is "
         "taken to announce all that its thread has done",
     ),
-    Problem.UNCHECKED_LOAD: (
+    Suspicion.UNCHECKED_LOAD: (
         "weakened-check",
         "a load that may be volatile, or may seed a compare-and-swap, is let off an unordered write",
     ),
-    Problem.FRAGMENT: (
+    Suspicion.FRAGMENT: (
         "weakened-check",
         "lanes share a word with no __syncwarp, which is let pass because one access may be a "
         "load_matrix_sync or a store_matrix_sync",
@@ -117,18 +117,20 @@ def stop_report(stop: Stop, worker: Any, launch: Scheduled) -> RawFault:
 
 def finding_report(finding: Any, serial: int, launch: Scheduled, recent: Mapping[int, Scheduled]) -> RawFault:
     """`recent` has earlier launches by serial number, to name the other party of a race."""
-    problem, other = Problem(finding.problem), None
+    problem, other = Suspicion(finding.problem), None
     kind, words = _PROBLEMS[problem]
     what = "read" if finding.other_touch == Touch.LOAD else "write"
     whom = "another thread"
     if finding.other_serial not in (0, serial):
-        whom = "another launch: nothing orders the two" if problem == Problem.UNORDERED else "another launch"
+        whom = (
+            "another launch: nothing orders the two" if problem == Suspicion.UNORDERED else "another launch"
+        )
         kind = kind or Kind.LAUNCH_RACE
     elif (finding.other_block, finding.other_thread // WARP_SIZE) == (
         finding.block,
         finding.thread // WARP_SIZE,
     ):
-        whom += " of its warp, with no __syncwarp between them" * (problem == Problem.UNORDERED)
+        whom += " of its warp, with no __syncwarp between them" * (problem == Suspicion.UNORDERED)
     kind = kind or (Kind.SHARED_RACE if finding.space == Space.SHARED else Kind.GLOBAL_RACE)
     access = _access(finding) if finding.bytes else ""
     detail = words.format(

@@ -90,7 +90,7 @@ class Mark(IntFlag):
     SELECTED = auto()  # a shuffle whose result a lane may drop
 
 
-class Event(IntFlag):
+class SyncEvent(IntFlag):
     """What an instruction means to the checks, apart from any access that it makes."""
 
     MEET = auto()  # lanes arrive at a `__syncwarp`, or go on from one

@@ -20,7 +20,7 @@ from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.handlers import interpret, stand_in_registers
 from wholeprog.simulator.jit.ir import U32, U64, Value
 from wholeprog.simulator.jit.liveness import StepLiveness
-from wholeprog.simulator.jit.native.functions import Source
+from wholeprog.simulator.jit.native.functions import FunctionText
 from wholeprog.simulator.jit.native.ramps import RampArithmetic, ramp, simplifying
 from wholeprog.simulator.jit.native.values import Deferred
 from wholeprog.simulator.jit.steps import Location, Step
@@ -37,7 +37,7 @@ from wholeprog.simulator.opcodes.emitter import (
     numbers_of,
     store_register,
 )
-from wholeprog.simulator.opcodes.patterns import Distances, Run
+from wholeprog.simulator.opcodes.patterns import AccessRun, Distances
 
 # So many registers are written back on a side exit itself. More would bloat the code, and go back before it.
 _WRITTEN_ON_EXIT = 12
@@ -54,7 +54,7 @@ class Expectations:
         addresses: the distances between the lanes' addresses, by PC.
         thread_ids: the same for the special registers that hold a thread's index, by name.
         block_shape: that of the blocks for which those hold.
-        eventful: for a chunk that makes the checks, the PCs that have an `Event`.
+        eventful: for a chunk that makes the checks, the PCs that have a `SyncEvent`.
     """
 
     addresses: Mapping[int, Distances] = field(default_factory=dict)
@@ -65,7 +65,7 @@ class Expectations:
 
 def write_chunk(
     isa: str, steps: Mapping[int, Step], extent: range, liveness: StepLiveness, expected: Expectations
-) -> Source:
+) -> FunctionText:
     def write(warp: Warp, worker: Worker, record: Record, group: Value) -> None:
         with ir.when(group != ir.ALL_LANES, rare=True):
             interpret(warp, worker, record, group)
@@ -121,10 +121,12 @@ def _plan_guards(steps: Mapping[int, Step], extent: range, guesses: Container[in
     return planned
 
 
-def _plan_runs(steps: Mapping[int, Step], extent: range, guesses: Mapping[int, Distances]) -> dict[int, Run]:
+def _plan_runs(
+    steps: Mapping[int, Step], extent: range, guesses: Mapping[int, Distances]
+) -> dict[int, AccessRun]:
     """Gather the accesses that differ only in their offsets, so that one check serves them all."""
     versions: defaultdict[Location, int] = defaultdict(int)
-    open_runs: dict[Hashable, Run] = {}
+    open_runs: dict[Hashable, AccessRun] = {}
     runs = {}
     for pc in extent:
         step, move = steps[pc], steps[pc].handler.moves
@@ -136,7 +138,7 @@ def _plan_runs(steps: Mapping[int, Step], extent: range, guesses: Mapping[int, D
             inputs = step.locations(place for place in step.handler.reads if place.role == "address")
             key = move.space, address.scale, guesses[pc], *((each, versions[each]) for each in sorted(inputs))
             if key not in open_runs or not open_runs[key].admits(address.offset, move.size):
-                open_runs[key] = Run(move.space, guesses[pc])
+                open_runs[key] = AccessRun(move.space, guesses[pc])
             open_runs[key].accesses.append((address.offset, move.size))
             runs[pc] = open_runs[key]
         for location in step.locations(step.handler.writes):
@@ -225,7 +227,7 @@ class _Chunk:
 
 
 class _ChunkOp(Op):
-    def __init__(self, chunk: _Chunk, step: Step, pc: int, record: Record, run: Run | None) -> None:
+    def __init__(self, chunk: _Chunk, step: Step, pc: int, record: Record, run: AccessRun | None) -> None:
         everyone = ir.constant(U32, ir.ALL_LANES)
         super().__init__(step.instruction, chunk.isa, chunk.warp, chunk.worker, record, everyone)
         self._chunk, self._step, self._pc, self._run = chunk, step, pc, run

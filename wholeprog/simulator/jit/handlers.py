@@ -26,7 +26,7 @@ from wholeprog.encoding.targets import find_target
 from wholeprog.simulator.engine.state import Record, Stop, Warp, Watch, Worker
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import U32, U64, Value
-from wholeprog.simulator.jit.native.functions import Source, tail_call
+from wholeprog.simulator.jit.native.functions import FunctionText, tail_call
 from wholeprog.simulator.opcodes.emitter import (
     DEFINITIONS,
     HANDLER_PARAMETERS,
@@ -59,7 +59,7 @@ class Handler:
 
     definition: Definition
     cycles: int
-    source: Source = field(init=False)
+    source: FunctionText = field(init=False)
     literals: set[str] = field(default_factory=set)
     reads: set[Place] = field(default_factory=set)
     writes: set[Place] = field(default_factory=set)

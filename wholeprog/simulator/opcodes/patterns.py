@@ -121,7 +121,7 @@ def store_words(pointer: Value, move: Move, distances: Distances, words: Sequenc
 
 
 @dataclass
-class Run:
+class AccessRun:
     """Accesses in one chunk, as offsets and sizes, whose addresses come from the same registers."""
 
     space: Space

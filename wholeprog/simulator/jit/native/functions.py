@@ -20,7 +20,7 @@ _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="51
 
 
 @dataclass(frozen=True)
-class Source:
+class FunctionText:
     """The IR of a module that defines one function, and the routines that it calls."""
 
     name: str
@@ -51,7 +51,7 @@ class Routine:
             return as_value(0, U32)
         return compute(self.result, f"call {signature}({values})")
 
-    def source(self) -> Source:
+    def source(self) -> FunctionText:
         writing.body = body = Body()
         types = [_type_of(parameter) for parameter in self.parameters]
         values = [Value(type_, f"%argument{position}") for position, type_ in enumerate(types)]
@@ -67,7 +67,9 @@ class Routine:
         lines = "\n".join([*body.allocas, *body.lines, "unreachable"])
         name = self.name or cache_key(lines)[:32]
         header = f'define {_spell(self.result)} @"{name}"({", ".join(map(str, values))}) {_ATTRIBUTES} {{'
-        return Source(name, "\n".join([*body.declarations, header, lines, "}"]), tuple(body.callees.values()))
+        return FunctionText(
+            name, "\n".join([*body.declarations, header, lines, "}"]), tuple(body.callees.values())
+        )
 
 
 def routine(result: Type | None, *parameters: Parameter, name: str = "") -> Callable[[Any], Routine]:
@@ -137,7 +139,7 @@ def when(condition: Value, *, rare: bool = False) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Loop:
+class NativeLoop:
     top: str
     after: str
 
@@ -153,8 +155,8 @@ class Loop:
 
 
 @contextmanager
-def forever() -> Iterator[Loop]:
-    loop = Loop(writing.body.fresh("loop"), writing.body.fresh("after"))
+def forever() -> Iterator[NativeLoop]:
+    loop = NativeLoop(writing.body.fresh("loop"), writing.body.fresh("after"))
     emit(f"br label %{loop.top}")
     emit(f"{loop.top}:")
     writing.body.depth += 1

@@ -15,7 +15,7 @@ from typing import Any
 
 from wholeprog.cache import cache_key, cached
 from wholeprog.errors import DeviceError
-from wholeprog.simulator.jit.native.functions import Routine, Source
+from wholeprog.simulator.jit.native.functions import FunctionText, Routine
 from wholeprog.simulator.jit.native.types import U32
 
 _REVISION = "2"  # of what `Compiler.compile` does to the IR
@@ -77,7 +77,7 @@ def may_be_miscompiled(code: bytes) -> bool:
     )
 
 
-class Linker:
+class NativeLinker:
     def __init__(self) -> None:
         self.compiler = Compiler()
         self._llvm = self.compiler.llvm
@@ -87,7 +87,7 @@ class Linker:
         self._loaded: set[str] = set()
         self._lock = threading.RLock()
 
-    def link(self, functions: Sequence[Routine | Source]) -> list[int]:
+    def link(self, functions: Sequence[Routine | FunctionText]) -> list[int]:
         """The address of each. Functions that are linked in one call lie side by side."""
         with self._lock:
             try:
@@ -97,7 +97,7 @@ class Linker:
                 self._engine.finalize_object()
             return [self._engine.get_function_address(function.name) for function in functions]
 
-    def _load(self, function: Routine | Source) -> None:
+    def _load(self, function: Routine | FunctionText) -> None:
         if function.name in self._loaded:
             return
         source = function.source() if isinstance(function, Routine) else function
@@ -107,7 +107,7 @@ class Linker:
         self._engine.add_object_file(self._llvm.ObjectFileRef.from_data(code))
         self._loaded.add(function.name)
 
-    def _compile(self, source: Source) -> bytes:
+    def _compile(self, source: FunctionText) -> bytes:
         code = self.compiler.compile(source.text)
         # LLVM would end the process over a missing symbol.
         for symbol in undefined_symbols(code) - {callee.name for callee in source.callees}:
@@ -136,5 +136,5 @@ def entry_point(routine: Routine) -> Callable[..., int]:
 
 
 @cache
-def linker() -> Linker:
-    return Linker()
+def linker() -> NativeLinker:
+    return NativeLinker()
