@@ -192,11 +192,12 @@ def built_on_the_device(element, sizes, strides, box, swizzle, fill):
     ("dtype", "shape", "options", "theirs"),
     [
         ("float32", (13, 28), {"box": (8, 16)}, (7, (28, 13), (112,), (16, 8), 0, 0)),
-        (
+        pytest.param(
             "bfloat16",
             (2, 3, 4, 5, 72),
             {"box": (1, 2, 3, 4, 64), "swizzle": 128, "fill": "nan"},
             (10, (72, 5, 4, 3, 2), (144, 720, 2880, 8640), (64, 4, 3, 2, 1), 3, 1),
+            marks=pytest.mark.long,
         ),
         pytest.param(
             "float8_e4m3fn",

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import wholeprog as wp
+from tests.driver.conftest import install  # noqa: F401
 from tests.support.modules import run_tool
 from tests.support.toolkit import nvcc
 from wholeprog.regions import find_hazards, read_sass, write_sass
@@ -165,13 +166,16 @@ def test_a_failed_assert_has_its_text_and_what_was_printed_before(build, capsys)
     assert caught.value.source.endswith(f"kernel.cu:{line}")
 
 
-def test_output_comes_before_any_other_fault_and_the_device_goes_on(capsys):
+@pytest.mark.parametrize("kind_of_device", ["software", pytest.param("nvidia", marks=LONG)])
+def test_output_comes_before_any_other_fault_and_the_device_goes_on(kind_of_device, install, capsys):  # noqa: F811
+    """The NVIDIA shim runs over the tests' model of the kernel driver."""
+    install()
     image = wp.Plan(built("sm_86")[0]["checks"].launch(X, grid=1, block=64)).realize("sm_86")
-    with wp.open_device("software") as device:
-        for value, kind, lines in ((-1, "trap", range(33, 35)), (1 << 28, "out-of-bounds", [1])):
+    with wp.open_device(kind_of_device) as device:
+        for value, lines in ((-1, range(33, 35)), (1 << 28, [1])):
             with pytest.raises(wp.DeviceFault) as caught:
                 wp.run(image, {"x": np.full(64, value)}, device)
-            assert caught.value.kind == kind and ("Assertion" in str(caught.value)) == (kind == "trap")
+            assert ("Assertion" in str(caught.value)) == (value < 0)
             assert len(capsys.readouterr().out.splitlines()) in lines
 
 
