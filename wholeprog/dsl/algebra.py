@@ -1,3 +1,0 @@
-"""Moved to `wholeprog.plan.algebra`."""
-
-from wholeprog.plan.algebra import *  # noqa: F403
