@@ -242,6 +242,17 @@ class FloatPairSlot(FloatSlot):
 
 
 @dataclass(frozen=True)
+class LowHalfSlot(FloatSlot):
+    """Bits of which only the low half is used. nvdisasm prints them as an f32, and then `.H0`."""
+
+    def text(self, operand: Immediate, vendor: bool) -> str:
+        return f"{super().text(operand, vendor)}.H0"
+
+    def read(self, token: str) -> Operand:
+        return super().read(token.removesuffix(".H0"))
+
+
+@dataclass(frozen=True)
 class TargetSlot(Slot):
     """A place in the code, kept as its distance from the next instruction.
 

@@ -251,11 +251,15 @@ class RepeatedRegisterSlot(RegisterSlot):
 
 @dataclass(frozen=True)
 class PredicateSlot(Slot):
-    """Three bits of number, and for a source the bit above them negates. `complemented` makes zero PT."""
+    """Three bits of number, and for a source the bit above them negates. `complemented` makes zero PT.
+
+    `also_read` marks a result whose old value matters.
+    """
 
     start: int
     uniform: bool = False
     complemented: bool = False
+    also_read: bool = False
 
     def on(self, isa: Isa, uniform: bool) -> Self:
         uniform = uniform or self.uniform
@@ -285,7 +289,8 @@ class PredicateSlot(Slot):
 
     def accesses(self, role: str, operand: Any) -> Iterator[Access]:
         if operand.index != TRUE_PREDICATE:
-            yield Access(role, "UP" if self.uniform else "P", operand.index, 1, self.written)
+            for written in (False,) * self.also_read + (self.written,):
+                yield Access(role, "UP" if self.uniform else "P", operand.index, 1, written)
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,9 @@ class _Checker:
         for index, instruction in enumerate(self.instructions):
             if instruction.opcode == "LDGDEPBAR" and not self._signals(index):
                 yield self._hazard("scoreboard", index, index, "sets no write scoreboard for DEPBAR to count")
+            read_board = self.timeline.read_boards[index]
+            if instruction.opcode == "UTMACMDFLUSH" and read_board is None and not self._signals(index):
+                yield self._hazard("scoreboard", index, index, "sets no scoreboard for DEPBAR to count")
 
     def _signals(self, index: int) -> bool:
         return self.timeline.write_boards[index] is not None or self.timeline.stalls[index] == DRAIN

@@ -69,7 +69,7 @@ _SHARED: Tables = (
                                 uniform  umov,uldc,voteu
         uniform                       4                2
         umov                          7                2
-        queued,memory,double          9                2
+        queued,memory,double,bulk     9                2
         branch                       10                3
         uldc,ldcu                    12                5
         *                             6                2

@@ -20,6 +20,7 @@ _LEAST_STALLS = {
     **dict.fromkeys(("BAR", "CGAERRBAR", "MEMBAR"), 6),
     "CCTL": 11,
     "DEPBAR": 4,
+    "UGETNEXTWORKID": 12,
     "ERRBAR": DRAIN,
 }
 
@@ -29,6 +30,17 @@ _LOADS = frozenset({"ATOM", "ATOMG", "ATOMS", "LD", "LDG", "LDS", "LDSM", "FENCE
 _ALWAYS_ORDERED = frozenset({"ATOM", "ATOMG", "ATOMS", "FENCE"})
 _FENCES = frozenset({"CCTL", "MEMBAR"})
 _ACCESSES = _LOADS | _FENCES | {"BAR", "LDGSTS", "RED", "REDG", "ST", "STG", "STS", "SYNCS"}
+_ACCESSES |= {
+    "REDAS",
+    "STAS",
+    "UBLKCP",
+    "UBLKRED",
+    "UCGABAR_ARV",
+    "UMEMSETS",
+    "UTMALDG",
+    "UTMAREDG",
+    "UTMASTG",
+}
 # Nothing is left in flight where control passes to other code, or where threads regroup.
 _QUIET_POINTS = frozenset({"ENDCOLLECTIVE", "RET"})
 
@@ -78,6 +90,8 @@ class _Scheduler:
                 continue
             if self.open[origin] and self.instructions[origin].opcode == "LDGDEPBAR":
                 timeline.write_boards[origin] = self.copy_board
+            if self.open[origin] and self.instructions[origin].opcode == "UTMACMDFLUSH":
+                timeline.read_boards[origin] = self.copy_board
             if effects.late_writes or self.instructions[origin].opcode in _ALWAYS_ORDERED:
                 self._protect(origin, True, self._waiting_for_load(origin) | self.quiet_points)
             if effects.late_reads:

@@ -59,11 +59,12 @@ PIPES = (
     Pipe("queued", "CLMAD FENCE LDC MATCH MEMBAR R2UR REDUX S2R", late=True),
     Pipe("queued", "S2UR", late=True, write_order="special"),
     Pipe("ldcu", "LDCU", late=True),
+    Pipe("bulk", "UGETNEXTWORKID"),  # ptxas overwrites its sources with no scoreboard
     Pipe("queued", "USETMAXREG", late=True),
     Pipe("queued", "SYNCS", late=True, read_order="memory"),
     Pipe(
         "bulk",
-        "UBLKCP UBLKPF UBLKRED UGETNEXTWORKID UMEMSETS UTMACCTL UTMACMDFLUSH UTMALDG UTMAPF UTMAREDG UTMASTG",
+        "UBLKCP UBLKPF UBLKRED UMEMSETS UTMACCTL UTMACMDFLUSH UTMALDG UTMAPF UTMAREDG UTMASTG",
         late=True,
         read_order="bulk",
     ),

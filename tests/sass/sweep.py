@@ -101,12 +101,17 @@ def compile_legal(lines, architecture):
     return cached("sweep", cache_key(str(tool("ptxas").stat().st_size), architecture, *lines), build)
 
 
+def cubin_of(family, target):
+    """Two kernels for each form that the target has: with operands that differ by thread, and that do not."""
+    texts = enumerate(instances(FAMILIES[family]))
+    lines = [kernel(f"k{at}_{uniform}", text, uniform) for at, text in texts for uniform in (0, 1)]
+    return compile_legal(lines, ARCHITECTURES[target])
+
+
 def compiled_forms(family, target):
-    """The code of each form that the target has, with operands that differ by thread and that do not."""
-    texts = instances(FAMILIES[family])
-    lines = [kernel(f"k{at}_{uniform}", text, uniform) for at, text in enumerate(texts) for uniform in (0, 1)]
-    forms = defaultdict(bytes)
-    for name, code in code_sections(compile_legal(lines, ARCHITECTURES[target])).items():
+    """The code of each form, by its text."""
+    texts, forms = instances(FAMILIES[family]), defaultdict(bytes)
+    for name, code in code_sections(cubin_of(family, target)).items():
         if number := re.fullmatch(r"k(\d+)_[01]", name):
             forms[texts[int(number[1])]] += code
     return forms

@@ -96,7 +96,15 @@ def _to_uniform(isas: tuple[str, ...], code: int, source: Slot, *options: Choice
     accumulate = flag("accumulate", 84, "OR").only("OR")
     return [
         row("R2UR", code, options, isas=isas, pd=PD, d=UD, a=source),
-        row("R2UR", code, [accumulate, *options], isas=isas, pd=printed(PD), d=UD, a=source),
+        row(
+            "R2UR",
+            code,
+            [accumulate, *options],
+            isas=isas,
+            pd=printed(PD).but(also_read=True),
+            d=UD,
+            a=source,
+        ),
     ]
 
 
