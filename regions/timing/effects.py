@@ -70,6 +70,8 @@ def effects_of(instruction: Instruction, target: Target) -> RegisterEffects:
     for access in () if never_runs else accesses(instruction, target):
         if access.file == "B":  # the hardware interlocks convergence barriers
             continue
+        if (instruction.opcode, access.role, access.written) == ("R2UR", "pd", False):
+            continue  # .OR keeps the old value by not writing, so it is timed as a write
         mask = access_mask(access)
         if access.written:
             written |= mask

@@ -4,6 +4,7 @@ import argparse
 import re
 import subprocess
 import tempfile
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from itertools import product
 from pathlib import Path
@@ -81,22 +82,36 @@ def kernel(name, text, uniform):
     )
 
 
+def ptxas(lines, architecture):
+    """The cubin, or else None and the positions of the lines that it names."""
+    header = HEADER.format(architecture)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "k.ptx").write_text(header + "\n".join(lines) + "\n")
+        command = [tool("ptxas"), "-arch", architecture, "k.ptx", "-o", "k.cubin"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        numbers = re.findall(r"line (\d+); (?:error|fatal)", done.stderr)
+        wrong = {int(number) - 1 - header.count("\n") for number in numbers}
+        return None if done.returncode else Path(folder, "k.cubin").read_bytes(), wrong
+
+
+def first_crash(lines, architecture):
+    """ptxas dies without a word on a few forms."""
+    return bisect_left(
+        range(len(lines)), True, key=lambda at: ptxas(lines[: at + 1], architecture)[0] is None
+    )
+
+
 def compile_legal(lines, architecture):
     """The cubin of those one-line kernels that ptxas takes."""
 
     def build():
-        kept, header = list(lines), HEADER.format(architecture)
-        with tempfile.TemporaryDirectory() as folder:
-            while True:
-                Path(folder, "k.ptx").write_text(header + "\n".join(kept) + "\n")
-                command = [tool("ptxas"), "-arch", architecture, "k.ptx", "-o", "k.cubin"]
-                done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-                if not done.returncode:
-                    return Path(folder, "k.cubin").read_bytes()
-                numbers = re.findall(r"line (\d+); (?:error|fatal)", done.stderr)
-                wrong = {int(number) - 1 - header.count("\n") for number in numbers}
-                assert wrong, done.stderr
-                kept = [line for at, line in enumerate(kept) if at not in wrong]
+        kept = lines
+        while True:
+            cubin, wrong = ptxas(kept, architecture)
+            if cubin:
+                return cubin
+            wrong = wrong or {first_crash(kept, architecture)}
+            kept = [line for at, line in enumerate(kept) if at not in wrong]
 
     return cached("sweep", cache_key(str(tool("ptxas").stat().st_size), architecture, *lines), build)
 

@@ -17,10 +17,11 @@ from wholeprog.encoding.sass.families.common import (
     B,
     C,
     D,
+    register,
     result,
     type_width,
 )
-from wholeprog.encoding.sass.immediates import BF16, F16, F32, F64_HIGH, FloatSlot
+from wholeprog.encoding.sass.immediates import BF16, F16, F32, F64_HIGH, FloatSlot, LowHalfSlot
 from wholeprog.encoding.sass.isa import (
     AMPERE,
     BLACKWELL,
@@ -115,7 +116,7 @@ PACK_FIELDS = {
     "FINITE": flag("satfinite", 77).only("SATFINITE"),  # where it cannot be left out
     "RELU": flag("relu", 75),
     "dtype": Choice("dtype", bits(76) + bits(85, 3), "F16 BF16 ? E2M1 ? TF32 E2M3 E3M2 E5M2 E4M3 ? ? E8"),
-    "atype": Choice("atype", bits(73, 2) + bits(82, 2), "F32 F16 E5M2 E4M3 ? E2M1 E2M3 E3M2 ? ? ? E8"),
+    "atype": Choice("atype", bits(73, 2) + bits(82, 2), "F32 F16 E5M2 E4M3 ? E2M1 E2M3 E3M2 ? BF16 ? E8"),
 }
 UNIFORM_PACK_FIELDS = {
     "SATFINITE": flag("satfinite", 82),
@@ -152,6 +153,10 @@ PACKINGS = (
     _Packing(BLACKWELL, "UNPACK_B_MERGE_C", "E2M1",      "F16",       "FINITE RELU",    "RN"),
     _Packing(BLACKWELL, "UNPACK_B",         "F16",       "E2M1",      "RELU",           "RN"),
     _Packing(BLACKWELL, "PACK_AB_MERGE_C",  "E8",        "F32",       "SATFINITE",      "RP RZ"),
+    _Packing(BLACKWELL, "UNPACK_B_MERGE_C", "E5M2 E4M3", "BF16",      "SATFINITE RELU", "RN"),
+    _Packing(BLACKWELL, "UNPACK_B_MERGE_C", "E2M3 E3M2", "BF16",      "SATFINITE RELU", "RN"),
+    _Packing(BLACKWELL, "UNPACK_B_MERGE_C", "E2M1",      "BF16",      "FINITE RELU",    "RN"),
+    _Packing(BLACKWELL, "UNPACK_B_MERGE_C", "E8",        "BF16",      "SATFINITE",      "RP RZ"),
     _Packing(BLACKWELL, "UNPACK_B",         "BF16",      "E8",        "",               "RN"),
 )
 # fmt: on
@@ -176,11 +181,22 @@ def _packing_row(packing: _Packing, fields: dict[str, Choice], half_of_b: int) -
 
 
 def _packing_rows() -> Iterator[OpcodeRow]:
-    uniform_types = {*UNIFORM_PACK_FIELDS["dtype"].codes, *UNIFORM_PACK_FIELDS["atype"].codes}
+    dtypes, atypes = (set(UNIFORM_PACK_FIELDS[name].codes) for name in ("dtype", "atype"))
     for packing in PACKINGS:
         yield _packing_row(packing, PACK_FIELDS, half_of_b=88)
-        if uniform_types.issuperset(f"{packing.dtypes} {packing.atypes}".split()):
+        if dtypes.issuperset(packing.dtypes.split()) and atypes.issuperset(packing.atypes.split()):
             yield _packing_row(packing, UNIFORM_PACK_FIELDS, half_of_b=72).twin(0x0BA, BLACKWELL)
+
+
+def _scaled_unpacking_rows() -> Iterator[OpcodeRow]:
+    """Two narrow floats become bf16, each times a power of two that a byte of `scale` gives."""
+    halves, bytes_ = Choice("swizzle", bits(88), "- H1"), Choice("swizzle", bits(72) + bits(88), "- B1 B2 B3")
+    in_register = register(32, swizzle=Choice("swizzle", bits(24), "H0 H1"))
+    for atypes, part in (("E5M2 E4M3 E2M3 E3M2", halves), ("E2M1", bytes_)):
+        modifiers = [PACK_FIELDS["SATFINITE"], PACK_FIELDS["RELU"], PACK_FIELDS["dtype"].only("BF16")]
+        modifiers += [PACK_FIELDS["atype"].only(atypes), PACK_MODE.only("UNPACK_B"), PACK_ROUND.only("RN")]
+        for code, scale in ((0x63E, in_register), (0xE3E, LowHalfSlot(F32))):
+            yield row("F2FP", code, modifiers, isas=BLACKWELL, d=D, b=register(64, swizzle=part), scale=scale)
 
 
 PACKED_INTEGER = Choice("dtype", bits(76, 3), "U8 S8 U16 S16 U2 S2 U4 S4")
@@ -210,6 +226,7 @@ ROWS = [
     *with_twin(row("I2FP", 0x045, [FLOAT_DTYPE.only("F32"), replace(INTEGER_ATYPE.only("S32"), default=None),
                                    ROUND.only("RN RZ")], d=D, a=SIGNED_B), 0x05E, BLACKWELL),
     *_packing_rows(),
+    *_scaled_unpacking_rows(),
     *with_twin(row("F2IP", 0x043, [Choice("dtype", bits(76), "U8 S8"), always("atype", "F32"),
                                    TO_INTEGER.only("ROUND TRUNC"), flag("ntz", 74), flag("relu", 75)],
                    d=D, a=A, b=FLOAT_B, c=HALF_OF_C), 0x059, BLACKWELL),
