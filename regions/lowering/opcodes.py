@@ -10,6 +10,7 @@ from wholeprog.encoding.sass import (
     PT,
     RZ,
     URZ,
+    Address,
     CodeOffset,
     Immediate,
     Instruction,
@@ -189,6 +190,18 @@ class Rules:
     def reduction(self, instruction: Instruction) -> None:
         self.keep(replace(instruction, opcode="REDG"))
 
+    def generic_atomic(self, instruction: Instruction) -> None:
+        """An mbarrier is in shared memory, whose window starts at a multiple of 4 GiB."""
+        if instruction.modifiers["op"] != "ARRIVE":
+            return self.keep(instruction)
+        address = instruction.operands["address"]
+        assert isinstance(address, Address)
+        if instruction.operands["pd"] != PT:
+            raise Unsound("unknown meaning", "what it does with that operand is not documented")
+        return arrive(
+            self.out, self.addresses, instruction.with_operands(address=replace(address, wide=False))
+        )
+
     def shared_atomic(self, instruction: Instruction) -> None:
         """A CAST tells whether it stored: as 0 or 1 on SM86, and in a predicate on SM121."""
         operation = instruction.modifiers["op"]
@@ -297,7 +310,7 @@ def _board_of_copies(commit: Instruction) -> int:
 
 
 _KEPT = """
-    ATOM ATOMG B2R BAR BMSK BPT BREAK BREV BSSY BSYNC CCTL CCTLL CLMAD DADD DFMA DMUL DSETP EXIT F2F F2FP F2I
+    ATOMG B2R BAR BMSK BPT BREAK BREV BSSY BSYNC CCTL CCTLL CLMAD DADD DFMA DMUL DSETP EXIT F2F F2FP F2I
     F2IP FADD FCHK FFMA FLO FMNMX FMUL FRND FSEL FSET FSETP HADD2 HMMA HMNMX2 HMUL2 HSET2 HSETP2 I2F I2FP I2I
     I2IP IABS IADD3 IDP IMAD LD LDG LDL LDS LDSM LEA LOP3 MATCH MEMBAR MOV MOVM MUFU NANOSLEEP P2R PLOP3
     PMTRIG POPC PRMT QSPC R2P R2UR REDUX RPCMOV SEL SGXT SHF SHFL ST STG STL STS UBMSK UBREV UFLO UIADD3 UIMAD
@@ -317,6 +330,7 @@ _RULES: dict[str, Callable[[Rules, Instruction], None]] = {
     "BMMA": Rules.narrow_matrices,
     "CS2R S2R S2UR": Rules.special_register,
     "RED": Rules.reduction,
+    "ATOM": Rules.generic_atomic,
     "ATOMS": Rules.shared_atomic,
     "ARRIVES": Rules.arrive_after_copies,
     "LDGDEPBAR LDGSTS": Rules.copy,

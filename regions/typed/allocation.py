@@ -27,12 +27,12 @@ _ALL: dict[str, set[int]] = {
 class Lease:
     """What one scope has taken."""
 
-    pool: Pool
+    pool: RegisterPool
     taken: list[tuple[str, range]] = field(default_factory=list)
     active: bool = True
 
 
-class Pool:
+class RegisterPool:
     def __init__(self) -> None:
         self._free = {kind: set(numbers) for kind, numbers in _ALL.items()}
         self.outermost = self.current = Lease(self)

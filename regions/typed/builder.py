@@ -35,9 +35,9 @@ from wholeprog.encoding.sass.syntax import LABEL_NAME
 from wholeprog.encoding.targets import SM86, round_up
 from wholeprog.errors import PlanError
 from wholeprog.regions.kernel import Parameter
-from wholeprog.regions.typed.allocation import DESCRIPTOR, STACK_POINTER, Pool
+from wholeprog.regions.typed.allocation import DESCRIPTOR, STACK_POINTER, RegisterPool
 from wholeprog.regions.typed.program import SLOT_BYTES, Program
-from wholeprog.regions.typed.values import WORD_BYTES, Flag, Sum, Value, double_words, single_bits
+from wholeprog.regions.typed.values import WORD_BYTES, AddressSum, Flag, Value, double_words, single_bits
 
 _ALIGNMENT = 16  # of shared and local arrays: the widest load
 _COUNTER_VALUES = range(-(2**31), 2**31)
@@ -88,7 +88,7 @@ class Builder:
             raise PlanError(f"a kernel's name is a string that is not empty, not {name!r}")
         self.name = name
         self._block = None if block is None else _block_size(block)
-        self._pool = Pool()
+        self._pool = RegisterPool()
         self._instructions: list[Instruction] = []
         self._origins: list[tuple[str, int]] = []
         self._labels: dict[str, int | None] = {}
@@ -128,7 +128,7 @@ class Builder:
         self._shared_is_closed = True
         return self._shared
 
-    def local(self, dtype: DTypeLike, shape: int | Sequence[int]) -> Sum:
+    def local(self, dtype: DTypeLike, shape: int | Sequence[int]) -> AddressSum:
         """The address of a new array on each thread's stack, for LDL and STL."""
         offset = self._stack
         self._stack = _at_most(offset + _array_bytes(dtype, shape), targets.MAX_STACK_BYTES, "stack")
@@ -319,7 +319,7 @@ class Builder:
     def _operand(self, given: Any, opcode: str, values: list[Value]) -> Any:
         """The operand that sass.build takes. `values` collects those whose widths are known."""
         if isinstance(given, list) and len(given) == 1:
-            terms = Sum.of(given[0])
+            terms = AddressSum.of(given[0])
             for value, _ in terms.terms:
                 self._pool.check(value.lease, value)
             address = terms.address()
@@ -332,7 +332,7 @@ class Builder:
             raise PlanError(f"an address is one sum in brackets, as in [base + 4], not {given}")
         if isinstance(given, Label):
             self._check_label(given)
-        if isinstance(given, Sum):
+        if isinstance(given, AddressSum):
             raise PlanError("a sum is an address, which goes in brackets; arithmetic takes an instruction")
         if isinstance(given, Value):
             self._pool.check(given.lease, given)

@@ -102,16 +102,16 @@ class Value:
         """Halves or bytes of the value, as nvdisasm spells them: "H0_H0", "H1", "B2"."""
         return replace(self, first=replace(self.first, swizzle=swizzle))
 
-    def __add__(self, other: Value | Sum | SupportsIndex) -> Sum:
-        return Sum.of(self) + other
+    def __add__(self, other: Value | AddressSum | SupportsIndex) -> AddressSum:
+        return AddressSum.of(self) + other
 
     __radd__ = __add__
 
-    def __sub__(self, other: SupportsIndex) -> Sum:
-        return Sum.of(self) - other
+    def __sub__(self, other: SupportsIndex) -> AddressSum:
+        return AddressSum.of(self) - other
 
-    def __mul__(self, scale: SupportsIndex) -> Sum:
-        return Sum.of(self) * scale
+    def __mul__(self, scale: SupportsIndex) -> AddressSum:
+        return AddressSum.of(self) * scale
 
     __rmul__ = __mul__
 
@@ -120,30 +120,30 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Sum:
+class AddressSum:
     """Scaled registers and a byte offset. In brackets it is an address: `[row * 4 + tile]`."""
 
     terms: tuple[tuple[Value, int], ...] = ()
     offset: int = 0
 
     @classmethod
-    def of(cls, term: Value | Sum | SupportsIndex) -> Sum:
-        if isinstance(term, Sum):
+    def of(cls, term: Value | AddressSum | SupportsIndex) -> AddressSum:
+        if isinstance(term, AddressSum):
             return term
         return cls(((term, 1),)) if isinstance(term, Value) else cls((), _whole(term))
 
-    def __add__(self, other: Value | Sum | SupportsIndex) -> Sum:
-        other = Sum.of(other)
-        return Sum(self.terms + other.terms, self.offset + other.offset)
+    def __add__(self, other: Value | AddressSum | SupportsIndex) -> AddressSum:
+        other = AddressSum.of(other)
+        return AddressSum(self.terms + other.terms, self.offset + other.offset)
 
     __radd__ = __add__
 
-    def __sub__(self, other: SupportsIndex) -> Sum:
+    def __sub__(self, other: SupportsIndex) -> AddressSum:
         return self + -_whole(other)
 
-    def __mul__(self, scale: SupportsIndex) -> Sum:
+    def __mul__(self, scale: SupportsIndex) -> AddressSum:
         factor = _whole(scale)
-        return Sum(tuple((value, old * factor) for value, old in self.terms), self.offset * factor)
+        return AddressSum(tuple((value, old * factor) for value, old in self.terms), self.offset * factor)
 
     __rmul__ = __mul__
 

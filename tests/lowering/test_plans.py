@@ -12,7 +12,7 @@ from tests.support.toolkit import FIXTURES, MAIN_TARGETS
 from wholeprog import plan as typed
 from wholeprog.image.verify import verify_image
 from wholeprog.realize import realize
-from wholeprog.regions import RZ, Builder, ProgramRegion, lower
+from wholeprog.regions import RZ, Builder, Program, ProgramRegion, lower
 
 BASICS = FIXTURES / "kernels" / "basics.sm_86.cubin"
 OUT, A, B = (typed.argument_offset("sm_86", slot) for slot in range(3))
@@ -158,3 +158,24 @@ def test_the_builder_examples_give_the_same_bits_on_both_targets(name):
 def test_the_builder_examples_match_numpy_on_sm121(example, capsys):
     example.main("sm_121")
     assert capsys.readouterr().out.startswith("sm_121: ")
+
+
+@pytest.mark.parametrize("target", MAIN_TARGETS)
+def test_an_arrival_through_a_generic_pointer(target):
+    source = r"""
+    __global__ void meet(int* out, int shift) {
+        __shared__ unsigned long long barriers[2];
+        __shared__ int values[64];
+        unsigned long long* barrier = barriers + shift;
+        if (threadIdx.x == 0) asm volatile("mbarrier.init.b64 [%0], 64;" :: "l"(barrier) : "memory");
+        __syncthreads();
+        values[threadIdx.x] = threadIdx.x;
+        asm volatile("{ .reg .b64 s; .reg .pred p; mbarrier.arrive.b64 s, [%0];"
+                     "W: mbarrier.test_wait.b64 p, [%0], s; @!p bra W; }"
+                     :: "l"(out[0] ? 0 : barrier) : "memory");
+        out[1 + threadIdx.x] = values[63 - threadIdx.x];
+    }"""
+    program = Program.from_image(wp.compile(source)["meet"].image("sm_86"))
+    assert any(each.opcode == "ATOM" for each in program.instructions)
+    launch = wp.load(program)["meet"].launch(wp.Buffer("out", np.int32, 65), 1, grid=1, block=64)
+    assert wp.run(wp.Plan(launch).realize(target))["out"][1:].tolist() == list(range(63, -1, -1))

@@ -27,7 +27,7 @@ KNOWN = {
 @pytest.mark.parametrize("target", MAIN_TARGETS)
 def test_only_the_known_opcodes_fail(target, family):
     forms = compiled_forms(family, target)
-    assert len(forms) >= len(FAMILIES[family].splitlines()) // 20 + 1
+    assert len(forms) >= (5 if family == "textures" else 70)
     assert set(failures(forms, target)[1]) == KNOWN.get((target, family), set())
 
 

@@ -191,12 +191,13 @@ def _packing_rows() -> Iterator[OpcodeRow]:
 def _scaled_unpacking_rows() -> Iterator[OpcodeRow]:
     """Two narrow floats become bf16, each times a power of two that a byte of `scale` gives."""
     halves, bytes_ = Choice("swizzle", bits(88), "- H1"), Choice("swizzle", bits(72) + bits(88), "- B1 B2 B3")
-    in_register = register(32, swizzle=Choice("swizzle", bits(24), "H0 H1"))
+    in_register = register(64, swizzle=Choice("swizzle", bits(24), "H0 H1"))
     for atypes, part in (("E5M2 E4M3 E2M3 E3M2", halves), ("E2M1", bytes_)):
         modifiers = [PACK_FIELDS["SATFINITE"], PACK_FIELDS["RELU"], PACK_FIELDS["dtype"].only("BF16")]
         modifiers += [PACK_FIELDS["atype"].only(atypes), PACK_MODE.only("UNPACK_B"), PACK_ROUND.only("RN")]
-        for code, scale in ((0x63E, in_register), (0xE3E, LowHalfSlot(F32))):
-            yield row("F2FP", code, modifiers, isas=BLACKWELL, d=D, b=register(64, swizzle=part), scale=scale)
+        for code, start, scale in ((0x63E, 32, in_register), (0xE3E, 64, LowHalfSlot(F32))):
+            b = register(start, swizzle=part)
+            yield row("F2FP", code, modifiers, isas=BLACKWELL, d=D, b=b, scale=scale)
 
 
 PACKED_INTEGER = Choice("dtype", bits(76, 3), "U8 S8 U16 S16 U2 S2 U4 S4")
