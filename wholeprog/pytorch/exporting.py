@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.export import Dim, ExportedProgram
+from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
@@ -21,6 +21,7 @@ from wholeprog.dsl.schedule import Schedule, declare
 from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import I32, U64
 from wholeprog.plan.expressions import Scalar
+from wholeprog.pytorch.arguments import Arguments, DimNames, dim_names, sizes_of
 from wholeprog.pytorch.arrays import as_numpy, numpy_dtype
 from wholeprog.pytorch.outputs import Outputs
 from wholeprog.pytorch.recording import decompositions, record, require_supported
@@ -49,14 +50,14 @@ def export(
     """
     args = tuple(args) if isinstance(args, list | tuple) else () if args is None else (args,)
     if isinstance(module, ExportedProgram):
-        return ExportedModel(module, prefix=prefix)
+        return ExportedModel(module, {}, prefix)
     if not isinstance(module, torch.nn.Module):
         raise PlanError(f"export takes a torch.nn.Module or an ExportedProgram, not {module!r:.60}")
     try:
         program = torch.export.export(module, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise PlanError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
-    return ExportedModel(program, dynamic_shapes, prefix)
+    return ExportedModel(program, dim_names(module, args, dict(kwargs or {}), dynamic_shapes), prefix)
 
 
 class ExportedModel:
@@ -72,7 +73,7 @@ class ExportedModel:
         scalars: the dynamic sizes, by name.
     """
 
-    def __init__(self, program: Any, dynamic_shapes: Any = None, prefix: str = "") -> None:
+    def __init__(self, program: Any, dims: DimNames, prefix: str) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of pytrees.
             self._program = _with_gradients_stopped(program).run_decompositions(decompositions())
@@ -81,24 +82,19 @@ class ExportedModel:
         self._placeholders = dict(
             zip(self._graph.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
         )
-        self._arguments = [
-            node for node, spec in self._placeholders.items() if spec.kind == InputKind.USER_INPUT
-        ]
+        given = [node for node, spec in self._placeholders.items() if spec.kind == InputKind.USER_INPUT]
+        self._arguments = Arguments(self._program, given)
         self._prefix, self._taken = prefix, {f"{prefix}output{n}" for n in range(len(signature.output_specs))}
         self.weights: dict[str, NDArray[Any]] = {}
         self.buffers: dict[str, Buffer] = {}
         self.parameters: dict[str, Buffer] = {}
         self.scalars: dict[str, Scalar] = {}
 
-        self._names = {
-            node: self._unique(name)
-            for node, name in zip(self._arguments, self._argument_names(), strict=True)
-        }
         self._symbols: dict[Any, Scalar] = {}
-        sizes = self._declare_scalars(dynamic_shapes)
+        sizes = self._declare_scalars(dims)
         inputs = {
-            node: Buffer(name, numpy_dtype(example.dtype), sizes.shape(example), init=None)
-            for node, name in self._names.items()
+            node: Buffer(self._unique(name), numpy_dtype(example.dtype), sizes.shape(example), init=None)
+            for node, name in self._arguments.names.items()
             if isinstance(example := node.meta["val"], torch.Tensor)
         }
         self.inputs = list(inputs.values())
@@ -127,13 +123,20 @@ class ExportedModel:
         Returns:
             What `forward` returns, and the updates that it makes in place, for `wt.assign` or `wt.train`.
         """
-        given, sizes = self._matched(args, kwargs, wt.asarray)
+        given, sizes = self._arguments.matched(args, kwargs, wt.asarray)
+        for node, tensor in given.items():
+            dtype = numpy_dtype(node.meta["val"].dtype)
+            if kind_of(tensor.dtype) != kind_of(dtype):
+                raise PlanError(
+                    f"the argument {self._arguments.names[node]} is {tensor.dtype}; the model takes {dtype}"
+                )
+            given[node] = tensor.astype(dtype)
         results, updates = self._recorded(given, sizes)
         return pytree.tree_unflatten(list(map(actual, results)), self._program.call_spec.out_spec), updates
 
     def feed(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The inputs and scalars for a run on `forward`'s arguments. Dynamic axes are padded."""
-        given, sizes = self._matched(
+        given, sizes = self._arguments.matched(
             args, kwargs, lambda x: as_numpy(x) if isinstance(x, torch.Tensor) else np.asarray(x)
         )
         values: dict[str, Any] = {
@@ -155,57 +158,18 @@ class ExportedModel:
         self._taken.add(name)
         return name
 
-    def _argument_names(self) -> list[str]:
-        """`forward`'s own name for a tensor; torch.export's for one inside a list or a dict."""
-        args, kwargs = pytree.tree_unflatten(self._arguments, self._program.call_spec.in_spec)
-        names = self._program.module_call_graph[0].signature.forward_arg_names or []
-        own = {id(value): name for name, value in [*zip(names, args, strict=False), *kwargs.items()]}
-        return [own.get(id(node), node.name) for node in self._arguments]
-
-    def _declare_scalars(self, dynamic_shapes: Any) -> Sizes:
-        sizes, named = Sizes(dict(self._program.range_constraints)), dict(self._dims(dynamic_shapes))
-        for node, name in self._names.items():
-            for axis, size in enumerate(_sizes_of(node.meta["val"])):
+    def _declare_scalars(self, dims: DimNames) -> Sizes:
+        sizes = Sizes(dict(self._program.range_constraints))
+        for position, (node, name) in enumerate(self._arguments.names.items()):
+            for axis, size in enumerate(sizes_of(example := node.meta["val"])):
                 for symbol in sizes.unknown(size):
-                    default = (
-                        f"{name.removeprefix(self._prefix)}_size{axis}"
-                        if isinstance(node.meta["val"], torch.Tensor)
-                        else node.name + "_value"
-                    )
+                    default = f"{name}_size{axis}" if isinstance(example, torch.Tensor) else name
                     scalar = Scalar(
-                        self._unique(named.get((node, axis), default)), I32, **sizes.limits(symbol)
+                        self._unique(dims.get((position, axis), default)), I32, **sizes.limits(symbol)
                     )
                     self._symbols[symbol] = self.scalars[scalar.name] = scalar
                     sizes.bind(size, wt.asarray(scalar))
         return sizes
-
-    def _dims(self, dynamic_shapes: Any) -> Iterator[tuple[tuple[Any, int], str]]:
-        """The name of each `Dim`, by argument and axis."""
-        if not isinstance(dynamic_shapes, dict | list | tuple):
-            return
-        args, kwargs = pytree.tree_unflatten(self._arguments, self._program.call_spec.in_spec)
-        names = self._program.module_call_graph[0].signature.forward_arg_names or []
-        arguments = dict(zip(names, args, strict=False)) | kwargs
-        by_name = (
-            dynamic_shapes
-            if isinstance(dynamic_shapes, dict)
-            else dict(zip(arguments, dynamic_shapes, strict=False))
-        )
-        pending = [(arguments.get(name), dims) for name, dims in by_name.items()]
-        while pending:
-            argument, dims = pending.pop()
-            items = (
-                dims.items()
-                if isinstance(dims, dict)
-                else enumerate(dims)
-                if isinstance(dims, list | tuple)
-                else ()
-            )
-            for key, each in items:
-                if isinstance(argument, list | tuple | dict):
-                    pending.append((argument[key], each))
-                elif isinstance(each, Dim):
-                    yield (argument, key), getattr(each, "root", each).__name__
 
     def _declare_weights(self) -> Iterator[tuple[Any, Buffer]]:
         stored = {**self._program.constants, **self._program.state_dict}
@@ -257,46 +221,6 @@ class ExportedModel:
         if draws.count:
             updates[self._random_state] = self._random_state + wt.arange(2, dtype=U64) * draws.count
         return results, updates
-
-    def _matched(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], convert: Any
-    ) -> tuple[dict[Any, Any], Sizes]:
-        """The tensors among `forward`'s arguments, checked against the examples, and their sizes."""
-        example_args, example_kwargs = pytree.tree_unflatten(self._arguments, self._program.call_spec.in_spec)
-        names = (self._program.module_call_graph[0].signature.forward_arg_names or [])[: len(example_args)]
-        wanted = (
-            dict(zip(names, example_args, strict=False)) | example_kwargs
-            if len(names) == len(example_args)
-            else {**dict(enumerate(example_args)), **example_kwargs}
-        )
-        given = dict(zip(wanted, args, strict=False)) | dict(kwargs)
-        leaves, structure = pytree.tree_flatten([given.get(name) for name in wanted])
-        if (
-            given.keys() != wanted.keys()
-            or len(args) > len(wanted)
-            or structure != pytree.tree_structure(list(wanted.values()))
-        ):
-            raise PlanError(f"the model was exported with the arguments {wanted}, and needs the same ones")
-        sizes, tensors = Sizes(dict(self._program.range_constraints)), {}
-        for node, value in zip(self._arguments, leaves, strict=True):
-            example, what = node.meta["val"], f"the argument {self._names[node]}"
-            if isinstance(example, torch.Tensor):
-                tensors[node] = value = convert(value)
-                dtype = numpy_dtype(example.dtype)
-                if isinstance(value, Tensor) and value.dtype != dtype:
-                    if kind_of(value.dtype) != kind_of(dtype):
-                        raise PlanError(f"{what} is {value.dtype}, and the model takes {dtype}")
-                    tensors[node] = value.astype(dtype)
-            if not sizes.match(_sizes_of(example), value.shape if node in tensors else [value]):
-                raise PlanError(
-                    f"{what} is {getattr(value, 'shape', value)}; "
-                    f"the model takes {sizes.described(_sizes_of(example))}"
-                )
-        return tensors, sizes
-
-
-def _sizes_of(example: Any) -> list[Any]:
-    return list(example.shape) if isinstance(example, torch.Tensor) else [example]
 
 
 def _constant(node: Any) -> Any:

@@ -13,7 +13,7 @@ from wholeprog.dtypes import DType
 from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import wide
 from wholeprog.kernels.families.einsum import parse_subscripts
-from wholeprog.kernels.families.transpose import strides_of
+from wholeprog.kernels.strided import strides_of
 from wholeprog.tensor.calls import from_catalog, summable, with_results
 from wholeprog.tensor.conversion import arange, of_one_dtype
 from wholeprog.tensor.dtypes import tensor_dtype

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from wholeprog.errors import PlanError
-from wholeprog.kernels.families.transpose import strides_of
+from wholeprog.kernels.strided import strides_of
 from wholeprog.plan.declarations import checked_shape
 from wholeprog.plan.expressions import as_sum, simplest
 from wholeprog.tensor.conversion import operand

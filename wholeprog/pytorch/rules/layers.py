@@ -42,6 +42,15 @@ def addmm(at: Site, addend: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any)
     return product if beta == 0 else product + scaled(at, addend, beta)
 
 
+@rule("_trilinear")
+def trilinear(at: Site, *arguments: Any) -> Tensor:
+    """The sum over some axes of a product of three, each of which first gets new axes of one element."""
+    product, rank = at.computed(1), arguments[0].ndim + len(arguments[3])
+    for factor, new_axes in zip(arguments[:3], arguments[3:6], strict=True):
+        product = product * factor[tuple(None if axis in new_axes else slice(None) for axis in range(rank))]
+    return wt.sum(product, arguments[6])
+
+
 @rule("_softmax")
 def softmax(at: Site, x: Tensor, axis: int, *_: Any) -> Tensor:
     return wt.softmax(with_axis(x), axis)
@@ -65,12 +74,12 @@ def _flat(*vectors: Tensor | None) -> list[Tensor | None]:
 def layer_norm(_: Site, x: Tensor, shape: list[int], weight: Any, bias: Any, epsilon: float) -> list[Tensor]:
     """The statistics are dead work unless a backward pass wants them."""
     rows = _rows(x, shape)
-    mean = wt.mean(widened(rows), -1) if rows.shape[-1] else wt.zeros(rows.shape[:-1])
-    return [
-        wt.layer_norm(rows, *_flat(weight, bias), epsilon=epsilon),
-        mean,
-        wt.rsqrt(wt.var(widened(rows), -1) + epsilon),
-    ]
+    mean = wt.mean(widened(rows), -1, keepdims=True) if rows.shape[-1] else wt.zeros((*rows.shape[:-1], 1))
+    inverse = wt.rsqrt(wt.var(widened(rows), -1, keepdims=True) + epsilon)
+    if epsilon >= 0:  # The catalog takes no other.
+        return [wt.layer_norm(rows, *_flat(weight, bias), epsilon=epsilon), mean, inverse]
+    normal = ((rows - mean) * inverse).reshape(x.shape) * (1 if weight is None else weight)
+    return [normal + (0 if bias is None else bias), mean, inverse]
 
 
 @rule("_fused_rms_norm", rounded=True)

@@ -20,7 +20,7 @@ from wholeprog.dsl.schedule import Schedule
 from wholeprog.dtypes import cxx_name
 from wholeprog.encoding.targets import WARP_SIZE, round_up
 from wholeprog.kernels.dtypes import wide
-from wholeprog.kernels.families.transpose import strides_of
+from wholeprog.kernels.strided import strides_of
 from wholeprog.kernels.variants import THREADS, blocks, prelude, source_text
 from wholeprog.plan.expressions import as_sum
 from wholeprog.tensor.graph import Apply, Gather, Iota, Node, Number, Read, Reduce, Strided, Window, is_zero
