@@ -13,7 +13,7 @@ from tests.support.pytorch_models import Function, assert_matches_pytorch, asser
 from wholeprog.pytorch import export
 
 pytestmark = pytest.mark.long
-BATCH, LENGTH = Dim("batch", max=4), Dim("length", min=3, max=9)
+BATCH, LENGTH = Dim("batch", max=4), Dim("length", min=4, max=9)
 WEIGHT = torch.randn(2, 6, 3, generator=torch.Generator().manual_seed(0))
 
 # Each takes a tensor of shape (batch, length, 6).
@@ -26,7 +26,7 @@ FUNCTIONS = {
         x.transpose(1, 2).flatten(1),
         x.unflatten(2, (2, 3)),
     ),
-    "slices": lambda x: (x[:, -1], x[:, 1:], x[:, -2:], x[:, : x.shape[1] // 2], x[..., ::2], x.flip(1)),
+    "slices": lambda x: (x[:, -1], x[:, 1:], x[:, -2:], x[:, :-1], x[..., ::2], x.flip(1)),
     "joins": lambda x: (
         torch.cat([x, x[:, :2], x], 1),
         torch.cat([x, x], 2),

@@ -72,7 +72,7 @@ def _exported(source: Path) -> Any:
         try:
             import torch
 
-            from wholeprog.pytorch import export
+            from wholeprog.pytorch import ExportedModel
         except ModuleNotFoundError as error:
             raise PlanError(f"export needs {error.name}: pip install 'wholeprog[pytorch]'") from None
         file.seek(0)
@@ -81,4 +81,4 @@ def _exported(source: Path) -> Any:
             program = torch.export.load(file)
         except Exception as error:
             raise FileError(f"{source} is no program that torch.export.load can read: {error}") from error
-    return export(program)
+    return ExportedModel(program, {}, "", standalone=True)

@@ -64,7 +64,7 @@ class ExportedModel:
     """A model's forward pass, recorded for the device. `export` makes one.
 
     Attributes:
-        inputs: a buffer for each tensor that `forward` takes, by its argument's name.
+        inputs: a buffer for each tensor that `forward` takes, by its argument's name. It starts as zeros.
         outputs: a buffer for each tensor that it returns: `output0`, `output1` and so on.
         weights: the arrays that the other buffers must be given before a run, by name. They share the
             module's memory. Tied weights are there once, under their first name.
@@ -73,7 +73,8 @@ class ExportedModel:
         scalars: the dynamic sizes, by name.
     """
 
-    def __init__(self, program: Any, dims: DimNames, prefix: str) -> None:
+    def __init__(self, program: Any, dims: DimNames, prefix: str, standalone: bool = False) -> None:
+        """The inputs of a `standalone` model must be set before a run. Earlier steps may write others."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of pytrees.
             self._program = _with_gradients_stopped(program).run_decompositions(decompositions())
@@ -93,7 +94,12 @@ class ExportedModel:
         self._symbols: dict[Any, Scalar] = {}
         sizes = self._declare_scalars(dims)
         inputs = {
-            node: Buffer(self._unique(name), numpy_dtype(example.dtype), sizes.shape(example), init=None)
+            node: Buffer(
+                self._unique(name),
+                numpy_dtype(example.dtype),
+                sizes.shape(example),
+                init=None if standalone else 0,
+            )
             for node, name in self._arguments.names.items()
             if isinstance(example := node.meta["val"], torch.Tensor)
         }

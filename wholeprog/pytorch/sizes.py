@@ -15,12 +15,11 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+from torch.utils._sympy.value_ranges import ValueRanges
 
 import wholeprog.tensor as wt
 from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import F64, I64
-from wholeprog.tensor.graph import Shape
 from wholeprog.tensor.tape import Tensor
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -87,7 +86,7 @@ class Sizes:
 
     Attributes:
         ranges: the range that PyTorch promises for each symbol.
-        fixed: the symbols whose values are known now.
+        fixed: the symbols and expressions whose values are known now.
         varying: a tensor for each of the others.
     """
 
@@ -96,56 +95,20 @@ class Sizes:
     varying: dict[Any, Tensor] = field(default_factory=dict)
 
     def bind(self, size: Any, value: Any) -> None:
-        """Learns from a size's value what its one unknown symbol is. Most sizes teach nothing."""
-        unknown = self.unknown(size)
-        if len(unknown) != 1:
+        """Learns from a size's value what its one unknown symbol is, or else the expression as a whole."""
+        if not (unknown := self.unknown(size)):
             return
+        symbol, expression = unknown[0], self._reduced(size)
         if isinstance(value, Tensor):
-            self.varying[unknown[0]] = value.reshape(()).astype(
-                F64 if isinstance(size, torch.SymFloat) else I64
-            )
-        elif size.node.expr.is_Symbol:
-            self.fixed[unknown[0]] = value
-        else:  # A derived dimension is a multiple of its symbol, plus a constant.
-            at_0, at_1 = (int(self._reduced(size).subs(unknown[0], n)) for n in (0, 1))
-            self.fixed[unknown[0]] = (value - at_0) // (at_1 - at_0)
-
-    def limit(self, size: Any, most: int) -> None:
-        """Notes a bound for a size that is a symbol of its own."""
-        if isinstance(size, SYMBOLIC) and (symbol := size.node.expr).is_Symbol:
-            known = self._ranges(size, symbol)[symbol]
-            self.ranges[symbol] = ValueRanges(0, sympy.Integer(most) if known.upper > most else known.upper)
-
-    def value(self, size: Any) -> Any:
-        """A Python number, or a `Varying`."""
-        if not isinstance(size, SYMBOLIC):
-            return size
-        expression = self._reduced(size)
-        if expression.free_symbols:
-            return Varying(self._evaluated(expression), expression)
-        return size.node.pytype(expression)
-
-    def bound(self, size: Any) -> int:
-        """The most that a size may be."""
-        if not isinstance(size, SYMBOLIC):
-            return int(size)
-        expression = self._reduced(size)
-        most = bound_sympy(expression, self._ranges(size, expression)).upper
-        if not math.isfinite(float(most)):
-            raise PlanError(
-                f"the size {expression} has no upper bound; give its Dim a max=, or a size that depends on "
-                "values a torch._check(size <= most)"
-            )
-        return int(most)
-
-    def shape(self, example: Any) -> Shape:
-        """The shape in which a tensor like this one is stored."""
-        return tuple(map(self.bound, example.shape))
-
-    def varies(self, example: Any) -> bool:
-        """Whether a number, or some axis of a tensor, is known only at run time."""
-        sizes = example.shape if isinstance(example, torch.Tensor) else [example]
-        return any(isinstance(size, SYMBOLIC) and self._reduced(size).free_symbols for size in sizes)
+            self.varying[symbol] = value.reshape(()).astype(F64 if isinstance(size, torch.SymFloat) else I64)
+        elif (
+            isinstance(size, torch.SymInt)
+            and (slope := expression.coeff(symbol)).is_Integer
+            and (rest := expression - slope * symbol).is_Integer
+        ):
+            self.fixed[symbol] = (value - int(rest)) // int(slope)  # a derived Dim
+        else:
+            self.fixed[size.node.expr] = value
 
     def match(self, sizes: Sequence[Any], values: Sequence[Any]) -> bool:
         """Binds the sizes' symbols to these values, and tells whether all of them fit."""

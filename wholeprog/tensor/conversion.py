@@ -134,11 +134,13 @@ def widened(x: Tensor) -> Tensor:
 
 
 def zeros(shape: Any, dtype: Any = np.float32) -> Tensor:
+    """A tensor of zeros, which takes no memory."""
     shape = checked_shape(shape, "zeros")
     return Tensor(number(0, checked_size(shape), tensor_dtype("zeros", dtype)), shape)
 
 
 def ones(shape: Any, dtype: Any = np.float32) -> Tensor:
+    """A tensor of ones, which takes no memory."""
     shape = checked_shape(shape, "ones")
     return Tensor(number(1, checked_size(shape), tensor_dtype("ones", dtype)), shape)
 

@@ -113,55 +113,69 @@ def negative(x: TensorLike) -> Tensor:
 
 @tensor_method
 def abs(x: TensorLike) -> Tensor:
+    """The magnitude."""
     return applied("abs", [x], lambda g, _, x: [where(x > 0, g, where(x < 0, -g, 0))])
 
 
 def floor(x: TensorLike) -> Tensor:
+    """The greatest whole number that is not above `x`."""
     return applied("floor", [x], None)
 
 
 def ceil(x: TensorLike) -> Tensor:
+    """The least whole number that is not below `x`."""
     return applied("ceil", [x], None)
 
 
 def exp(x: TensorLike) -> Tensor:
+    """e to the power of `x`."""
     return applied("exp", [x], lambda g, y, _: [g * y], least="f")
 
 
 def log(x: TensorLike) -> Tensor:
+    """The natural logarithm."""
     return applied("log", [x], lambda g, _, x: [g / x], least="f")
 
 
 def sqrt(x: TensorLike) -> Tensor:
+    """The square root."""
     return applied("sqrt", [x], lambda g, y, _: [g / (y + y)], least="f")
 
 
 def sin(x: TensorLike) -> Tensor:
+    """The sine of an angle in radians."""
     return applied("sin", [x], lambda g, _, x: [g * cos(x)], least="f")
 
 
 def cos(x: TensorLike) -> Tensor:
+    """The cosine of an angle in radians."""
     return applied("cos", [x], lambda g, _, x: [-g * sin(x)], least="f")
 
 
 def tanh(x: TensorLike) -> Tensor:
+    """The hyperbolic tangent."""
     return applied("tanh", [x], lambda g, y, _: [g * (1 - y * y)], least="f")
 
 
 def erf(x: TensorLike) -> Tensor:
+    """The error function."""
     return applied("erf", [x], lambda g, _, x: [g * exp(-x * x) * (2 / math.sqrt(math.pi))], least="f")
 
 
 def sigmoid(x: TensorLike) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
     return applied("sigmoid", [x], lambda g, y, _: [g * y * (1 - y)], least="f")
 
 
 def relu(x: TensorLike) -> Tensor:
+    """`maximum(x, 0)`."""
     # By the result, so that training keeps no copy of the operand.
     return applied("relu", [x], lambda g, y, _: [where(y <= 0, 0, g)])
 
 
 def silu(x: TensorLike) -> Tensor:
+    """`x * sigmoid(x)`."""
+
     def derivative(g: Tensor, _: Tensor, x: Tensor) -> list[Tensor]:
         gate = sigmoid(x)
         return [g * gate * (1 + x * (1 - gate))]
@@ -192,10 +206,12 @@ def _shared_by_winners(g: Tensor, first_loses: Tensor, second_loses: Tensor, tie
 
 
 def maximum(a: TensorLike, b: TensorLike) -> Tensor:
+    """The greater of each pair, or NaN if either is. A tie shares the gradient."""
     return applied("maximum", [a, b], lambda g, _, a, b: _shared_by_winners(g, a < b, b < a, a == b), "b")
 
 
 def minimum(a: TensorLike, b: TensorLike) -> Tensor:
+    """The lesser of each pair, or NaN if either is. A tie shares the gradient."""
     return applied("minimum", [a, b], lambda g, _, a, b: _shared_by_winners(g, a > b, b > a, a == b), "b")
 
 
@@ -213,6 +229,7 @@ def _or_nan(beyond: Tensor, limit: Tensor) -> Tensor:
 
 
 def where(condition: TensorLike, a: TensorLike, b: TensorLike) -> Tensor:
+    """`a` where the condition is not zero, and `b` elsewhere."""
     choice = operand("where", condition).astype(BOOL)
     choice, a, b = inputs = _broadcast_together("where", [choice, *of_one_dtype("where", a, b)])
     return record(

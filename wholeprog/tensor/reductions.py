@@ -76,7 +76,10 @@ def _without(shape: Shape, axes: tuple[int, ...]) -> Shape:
 
 @tensor_method
 def sum(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """Booleans and integers under 32 bits are added as int32, and 16-bit floats as float32."""
+    """The sum along some axes; by default, all of them.
+
+    Booleans and integers under 32 bits are added as int32, and 16-bit floats as float32.
+    """
     terms = summable(operand("sum", x))
     axes = checked_axes("sum", axis, terms.shape)
     total = _reduced("add", terms, axes, lambda gradient: [broadcast_to(gradient, terms.shape)])
@@ -112,6 +115,7 @@ def all(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 @tensor_method
 def mean(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The sum over the number of terms. Integers give float32."""
     (terms,) = of_one_dtype("mean", x, least="f")
     axes = checked_axes("mean", axis, terms.shape)
     total = sum(widened(terms), axes, keepdims=keepdims)  # a half's sum may overflow

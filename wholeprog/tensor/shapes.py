@@ -143,6 +143,7 @@ def transpose(x: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
 
 @tensor_method
 def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
+    """With two axes exchanged."""
     tensor = operand("swapaxes", x)
     one, other = (checked_axis("swapaxes", axis, tensor.shape) for axis in (axis1, axis2))
     return transpose(tensor, [{one: other, other: one}.get(axis, axis) for axis in range(tensor.ndim)])
@@ -157,6 +158,7 @@ def moved(x: Tensor, source: int, destination: int) -> Tensor:
 
 
 def flip(x: TensorLike, axis: Axes = None) -> Tensor:
+    """With these axes reversed; by default, all of them."""
     tensor = operand("flip", x)
     axes, strides = checked_axes("flip", axis, tensor.shape), placement(tensor).strides
     backward = (-stride if each in axes else stride for each, stride in enumerate(strides))
@@ -165,6 +167,7 @@ def flip(x: TensorLike, axis: Axes = None) -> Tensor:
 
 
 def broadcast_to(x: TensorLike, shape: Any) -> Tensor:
+    """Repeated to fill a shape, as numpy broadcasts. It takes no memory."""
     return broadcast("broadcast_to", operand("broadcast_to", x), checked_shape(shape, "broadcast_to"))
 
 
