@@ -11,7 +11,7 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 from wholeprog.errors import PlanError
-from wholeprog.pytorch.sizes import Sizes
+from wholeprog.pytorch.sizes import Symbols
 
 DimNames = Mapping[tuple[int, int], str]  # by an argument's position among all the leaves, and by axis
 
@@ -59,7 +59,7 @@ class Arguments:
 
     def matched(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], convert: Callable[[Any], Any]
-    ) -> tuple[dict[Any, Any], Sizes]:
+    ) -> tuple[dict[Any, Any], Symbols]:
         """The tensors among a call's arguments, converted, by placeholder; and the sizes that they fix."""
         given = dict(zip(self._by_name, args, strict=False)) | dict(kwargs)
         leaves, structure = pytree.tree_flatten([given.get(name) for name in self._by_name])
@@ -68,7 +68,7 @@ class Arguments:
             raise PlanError(
                 f"the model was exported with the arguments {self._by_name}, and needs the same ones"
             )
-        sizes, tensors = Sizes(dict(self._ranges)), {}
+        sizes, tensors = Symbols(dict(self._ranges)), {}
         for (node, name), value in zip(self.names.items(), leaves, strict=True):
             example, found = node.meta["val"], (value,)
             if isinstance(example, torch.Tensor):

@@ -21,7 +21,7 @@ from wholeprog.pytorch.arrays import as_numpy, numpy_dtype
 from wholeprog.pytorch.outputs import Outputs
 from wholeprog.pytorch.recording import decompositions, record, require_supported
 from wholeprog.pytorch.rules.table import Draws
-from wholeprog.pytorch.sizes import Sizes
+from wholeprog.pytorch.sizes import Symbols
 from wholeprog.runtime.device import Device, open_device
 
 _KEPT_SHAPES = 8  # Each set of shapes has its own program, which holds device memory.
@@ -83,7 +83,7 @@ class _Specialized:
     """One graph as a loaded program, for inputs of certain shapes and numbers of certain values."""
 
     def __init__(self, device: Device, graph_module: Any, given: tuple[Any, ...]) -> None:
-        self._sizes, self._inputs = Sizes(), dict[int, Buffer]()
+        self._sizes, self._inputs = Symbols(), dict[int, Buffer]()
         arguments = list(given)
         for place, node in enumerate(graph_module.graph.find_nodes(op="placeholder")):
             example = node.meta.get("val")

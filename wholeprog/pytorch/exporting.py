@@ -26,7 +26,7 @@ from wholeprog.pytorch.arrays import as_numpy, numpy_dtype
 from wholeprog.pytorch.outputs import Outputs
 from wholeprog.pytorch.recording import decompositions, record, require_supported
 from wholeprog.pytorch.rules.table import Draws
-from wholeprog.pytorch.sizes import SYMBOLIC, Sizes, actual
+from wholeprog.pytorch.sizes import SYMBOLIC, Symbols, actual
 from wholeprog.tensor.dtypes import kind_of
 from wholeprog.tensor.tape import Tensor
 
@@ -164,8 +164,8 @@ class ExportedModel:
         self._taken.add(name)
         return name
 
-    def _declare_scalars(self, dims: DimNames) -> Sizes:
-        sizes = Sizes(dict(self._program.range_constraints))
+    def _declare_scalars(self, dims: DimNames) -> Symbols:
+        sizes = Symbols(dict(self._program.range_constraints))
         for position, (node, name) in enumerate(self._arguments.names.items()):
             for axis, size in enumerate(sizes_of(example := node.meta["val"])):
                 for symbol in sizes.unknown(size):
@@ -209,7 +209,7 @@ class ExportedModel:
         """The seed, and how many random operations have run."""
         return self._declare("random_state", np.array([torch.initial_seed(), 0], U64))
 
-    def _recorded(self, inputs: Mapping[Any, Tensor], sizes: Sizes) -> tuple[list[Any], dict[View, Tensor]]:
+    def _recorded(self, inputs: Mapping[Any, Tensor], sizes: Symbols) -> tuple[list[Any], dict[View, Tensor]]:
         tensors = {node: wt.asarray(buffer) for node, buffer in self._stored.items()} | dict(inputs)
         draws = Draws(lambda: wt.asarray(self._random_state))
         values = record(

@@ -13,7 +13,7 @@ import wholeprog.tensor as wt
 from wholeprog.dsl.buffers import Buffer
 from wholeprog.kernels.dtypes import I64
 from wholeprog.pytorch.arrays import as_torch
-from wholeprog.pytorch.sizes import Sizes, Varying, actual
+from wholeprog.pytorch.sizes import Dynamic, Symbols, actual
 from wholeprog.tensor.tape import Tensor
 
 
@@ -26,13 +26,13 @@ class Outputs:
     """
 
     def __init__(
-        self, results: Sequence[Any], examples: Sequence[Any], sizes: Sizes, prefix: str = ""
+        self, results: Sequence[Any], examples: Sequence[Any], sizes: Symbols, prefix: str = ""
     ) -> None:
         self.buffers: list[Buffer] = []
         self.assignments: dict[Buffer, Tensor] = {}
         self._results: list[tuple[Any, Buffer | None]] = []
         for result, example in zip(results, examples, strict=True):
-            if not isinstance(result, Tensor | Varying):
+            if not isinstance(result, Tensor | Dynamic):
                 self._results.append((result, None))
                 continue
             value, shape = actual(result), None
@@ -47,7 +47,7 @@ class Outputs:
                         wt.arange(value.ndim) == axis, wt.asarray(actual(sizes.value(size)), I64), lengths
                     )
                 self.assignments[shape] = lengths
-            self._results.append((_Stored(buffer.name, isinstance(result, Varying)), shape))
+            self._results.append((_Stored(buffer.name, isinstance(result, Dynamic)), shape))
 
     def read(self, arrays: Any) -> list[Any]:
         """Each result, from a program or from what `wp.run` returned."""

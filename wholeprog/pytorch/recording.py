@@ -22,7 +22,7 @@ from wholeprog.kernels.dtypes import wide
 from wholeprog.pytorch.arrays import DTYPES, as_numpy, numpy_dtype
 from wholeprog.pytorch.rules.padded import padded_rule
 from wholeprog.pytorch.rules.table import RULES, Draws, Rule, Site
-from wholeprog.pytorch.sizes import SYMBOLIC, Sizes, actual
+from wholeprog.pytorch.sizes import SYMBOLIC, Symbols, actual
 from wholeprog.tensor.graph import inputs_first
 from wholeprog.tensor.tape import Tensor
 
@@ -119,8 +119,8 @@ def _source(node: Node) -> str:
     return f", at {own[-1]['file']}:{own[-1]['line']}" + (f": {own[-1]['code']}" if own[-1]["code"] else "")
 
 
-def record(graph_module: Any, arguments: Sequence[Any], sizes: Sizes, draws: Draws) -> list[Any]:
-    """What the graph returns: tensors in their own dtypes, numbers, `Varying`s and Nones."""
+def record(graph_module: Any, arguments: Sequence[Any], sizes: Symbols, draws: Draws) -> list[Any]:
+    """What the graph returns: tensors in their own dtypes, numbers, `Dynamic`s and Nones."""
     values: dict[Node, Any] = {}
     for node, argument in zip(graph_module.graph.find_nodes(op="placeholder"), arguments, strict=True):
         values[node] = (
@@ -147,7 +147,7 @@ def record(graph_module: Any, arguments: Sequence[Any], sizes: Sizes, draws: Dra
     )
 
 
-def _called(node: Node, values: dict[Node, Any], sizes: Sizes, draws: Draws) -> Any:
+def _called(node: Node, values: dict[Node, Any], sizes: Symbols, draws: Draws) -> Any:
     example = node.meta.get("val")
     if node.target is operator.getitem:
         found = values[node.args[0]][node.args[1]]
@@ -158,7 +158,7 @@ def _called(node: Node, values: dict[Node, Any], sizes: Sizes, draws: Draws) -> 
         return sizes.value(example)
     rule = RULES[node.target]
 
-    def subgraph(graph: Any, arguments: Sequence[Any], own: Sizes) -> list[Any]:
+    def subgraph(graph: Any, arguments: Sequence[Any], own: Symbols) -> list[Any]:
         return record(graph, arguments, own, Draws(_no_random_numbers))
 
     at = Site(node, sizes, draws, {}, subgraph)
@@ -192,7 +192,7 @@ def _in_schema_order(node: Node, rule: Rule) -> list[Any]:
     ]
 
 
-def _fitted(value: Any, example: Any, sizes: Sizes) -> Any:
+def _fitted(value: Any, example: Any, sizes: Symbols) -> Any:
     """A rule's result as PyTorch describes it, except that a 16-bit float may stay in float32."""
     if value is None or example is None:
         return None
@@ -202,7 +202,7 @@ def _fitted(value: Any, example: Any, sizes: Sizes) -> Any:
     return (value if value.dtype == wide(dtype) else value.astype(dtype)).reshape(sizes.shape(example))
 
 
-def _number(example: Any, value: Any, sizes: Sizes) -> Any:
+def _number(example: Any, value: Any, sizes: Symbols) -> Any:
     """A number that came from outside, or from a tensor. Its symbol stands for it from here on."""
     sizes.bind(example, actual(value))
     return sizes.value(example)

@@ -15,11 +15,12 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
-from torch.utils._sympy.value_ranges import ValueRanges
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 import wholeprog.tensor as wt
 from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import F64, I64
+from wholeprog.tensor.graph import Shape
 from wholeprog.tensor.tape import Tensor
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -60,19 +61,19 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Varying:
+class Dynamic:
     """A number that is known only when the plan runs: its one-element tensor, and its sympy expression."""
 
     value: Tensor
     expression: Any
 
 
-Length: TypeAlias = "int | Varying"
+Length: TypeAlias = "int | Dynamic"
 
 
 def actual(value: Any) -> Any:
     """A varying number as a tensor. Anything else is returned as it is."""
-    return value.value if isinstance(value, Varying) else value
+    return value.value if isinstance(value, Dynamic) else value
 
 
 def _least(allowed: Any) -> Any:
@@ -81,7 +82,7 @@ def _least(allowed: Any) -> Any:
 
 
 @dataclass
-class Sizes:
+class Symbols:
     """What each symbol stands for.
 
     Attributes:
@@ -109,6 +110,43 @@ class Sizes:
             self.fixed[symbol] = (value - int(rest)) // int(slope)  # a derived Dim
         else:
             self.fixed[size.node.expr] = value
+
+    def limit(self, size: Any, most: int) -> None:
+        """Notes a bound for a size that is a symbol of its own."""
+        if isinstance(size, SYMBOLIC) and (symbol := size.node.expr).is_Symbol:
+            known = self._ranges(size, symbol)[symbol]
+            self.ranges[symbol] = ValueRanges(0, sympy.Integer(most) if known.upper > most else known.upper)
+
+    def value(self, size: Any) -> Any:
+        """A Python number, or a `Dynamic`."""
+        if not isinstance(size, SYMBOLIC):
+            return size
+        expression = self._reduced(size)
+        if expression.free_symbols:
+            return Dynamic(self._evaluated(expression), expression)
+        return size.node.pytype(expression)
+
+    def bound(self, size: Any) -> int:
+        """The most that a size may be."""
+        if not isinstance(size, SYMBOLIC):
+            return int(size)
+        expression = self._reduced(size)
+        most = bound_sympy(expression, self._ranges(size, expression)).upper
+        if not math.isfinite(float(most)):
+            raise PlanError(
+                f"the size {expression} has no upper bound; give its Dim a max=, or a size that depends on "
+                "values a torch._check(size <= most)"
+            )
+        return int(most)
+
+    def shape(self, example: Any) -> Shape:
+        """The shape in which a tensor like this one is stored."""
+        return tuple(map(self.bound, example.shape))
+
+    def varies(self, example: Any) -> bool:
+        """Whether a number, or some axis of a tensor, is known only at run time."""
+        sizes = example.shape if isinstance(example, torch.Tensor) else [example]
+        return any(isinstance(size, SYMBOLIC) and self._reduced(size).free_symbols for size in sizes)
 
     def match(self, sizes: Sequence[Any], values: Sequence[Any]) -> bool:
         """Binds the sizes' symbols to these values, and tells whether all of them fit."""

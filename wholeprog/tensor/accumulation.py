@@ -17,7 +17,7 @@ from wholeprog.tensor.graph import Shape
 from wholeprog.tensor.indexing import scatter_add
 from wholeprog.tensor.joining import concatenate
 from wholeprog.tensor.shapes import window
-from wholeprog.tensor.tape import Part, Patch, Scattered, Tensor
+from wholeprog.tensor.tape import Inset, Part, Scattered, Tensor
 
 _FEW = 4  # So many patches are each padded to the whole, which takes no launch of its own.
 
@@ -42,7 +42,7 @@ def accumulated(parts: Sequence[Part], shape: Shape, dtype: DType) -> Tensor:
     """The gradient of this shape whose parts these are."""
     terms = [part for part in parts if isinstance(part, Tensor)]
     by_motion: dict[tuple[Sum, ...], list[_Box]] = defaultdict(list)
-    for patch in (part for part in parts if isinstance(part, Patch)):
+    for patch in (part for part in parts if isinstance(part, Inset)):
         starts = [as_sum(start) for start in patch.starts]
         motion = tuple(Sum(0, start.terms) for start in starts)
         by_motion[motion].append(_Box(tuple(start.constant for start in starts), patch.values))

@@ -13,7 +13,7 @@ from wholeprog.kernels.dtypes import F32, I32, NUMBERS
 from wholeprog.plan.declarations import checked_shape
 from wholeprog.tensor.conversion import operand, zeros
 from wholeprog.tensor.dtypes import tensor_dtype
-from wholeprog.tensor.graph import Call, Further, Node, Shape, number
+from wholeprog.tensor.graph import Delegate, Further, Node, Shape, number
 from wholeprog.tensor.tape import Pullback, Share, Tensor, TensorLike, checked_size, record
 
 
@@ -26,7 +26,7 @@ def from_catalog(
     function: Callable[..., Schedule], inputs: Sequence[Tensor], shape: Shape, pullback: Pullback
 ) -> Tensor:
     """`function(*inputs, out)`, where the result has the first input's dtype."""
-    operation = Call(function, (*(each.shape for each in inputs), shape))
+    operation = Delegate(function, (*(each.shape for each in inputs), shape))
     return record(operation, inputs, shape, inputs[0].dtype, pullback)
 
 
@@ -39,7 +39,9 @@ def with_results(
     """`function(*inputs, *results)`. `pullback` runs once, with a gradient for every result."""
     first, *further = ((checked_size(shape), dtype) for shape, dtype in results)
     shapes = (*(each.shape for each in inputs), *(shape for shape, _ in results))
-    node = Node(Call(function, shapes, further=tuple(further)), tuple(each._node for each in inputs), *first)
+    node = Node(
+        Delegate(function, shapes, further=tuple(further)), tuple(each._node for each in inputs), *first
+    )
     nodes = [node, *(Node(Further(position), (node,), *each) for position, each in enumerate(further))]
 
     def joint_pullback(gradients: dict[int, Tensor]) -> Sequence[Tensor | None]:

@@ -16,7 +16,7 @@ from wholeprog.tensor.conversion import asarray, ones, operand
 from wholeprog.tensor.graph import Offset, inputs_first
 from wholeprog.tensor.names import current_name, recording_as
 from wholeprog.tensor.overlaps import Overlaps
-from wholeprog.tensor.tape import Part, Patch, Share, Tensor, TensorLike, with_pullback
+from wholeprog.tensor.tape import Inset, Part, Share, Tensor, TensorLike, with_pullback
 
 
 def grad(result: TensorLike, wrt: Any, seed: TensorLike = None) -> Any:
@@ -145,7 +145,7 @@ def _of_target(target: Tensor, uses: Mapping[Tensor, list[Part]]) -> Tensor:
             whole += parts
         else:
             runs.append(
-                Patch(accumulated(parts, use.shape, use.dtype).reshape(-1), (_in_elements(distance, use),))
+                Inset(accumulated(parts, use.shape, use.dtype).reshape(-1), (_in_elements(distance, use),))
             )
     if runs:
         whole.append(accumulated(runs, (target.size,), target.dtype).reshape(target.shape))

@@ -59,7 +59,7 @@ class Apply:
 
 
 @dataclass(frozen=True, eq=False)
-class Strided:
+class Restride:
     """The operand seen through strides, as in numpy. Every position lies inside it."""
 
     shape: Shape
@@ -116,9 +116,9 @@ class Lines:
 
     def spread_by(self, operation: Operation) -> bool:
         """Whether the operation repeats a value for each line along that line, as a broadcast does."""
-        spread = Strided((self.outer, self.length, self.inner), (self.inner, 0, 1), 0)
+        spread = Restride((self.outer, self.length, self.inner), (self.inner, 0, 1), 0)
         return (
-            isinstance(operation, Strided)
+            isinstance(operation, Restride)
             and is_zero(operation.offset)
             and operation.merged_axes == spread.merged_axes
         )
@@ -139,7 +139,7 @@ class Reduce:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class Delegate:
     """A schedule from the catalog or the user. `function` gets a view of each operand, then of each result.
 
     Attributes:
@@ -192,11 +192,11 @@ class Product:
 
 
 Operation: TypeAlias = (
-    Read | Number | Iota | Apply | Strided | Window | Gather | Reduce | Call | Further | Product
+    Read | Number | Iota | Apply | Restride | Window | Gather | Reduce | Delegate | Further | Product
 )
 
 
-IN_MEMORY = Read | Call | Further | Product  # No generated kernel can compute these.
+IN_MEMORY = Read | Delegate | Further | Product  # No generated kernel can compute these.
 
 
 def number(value: Any, size: int, dtype: DType) -> Node:
@@ -222,7 +222,7 @@ def widens(node: Node) -> bool:
 
 def is_part(node: Node) -> bool:
     """Whether it is a run of its operand's elements, and so can share their memory."""
-    return isinstance(node.operation, Strided) and node.operation.contiguous
+    return isinstance(node.operation, Restride) and node.operation.contiguous
 
 
 def is_zero(offset: Offset) -> bool:

@@ -30,7 +30,7 @@ from wholeprog.tensor.conversion import (
     zeros,
 )
 from wholeprog.tensor.elementwise import where
-from wholeprog.tensor.graph import Call, Gather, Node, Offset, Shape, copy_of
+from wholeprog.tensor.graph import Delegate, Gather, Node, Offset, Shape, copy_of
 from wholeprog.tensor.shapes import (
     along,
     broadcast,
@@ -173,7 +173,7 @@ def _by_rows(
 def _updated(function: Callable[..., Schedule], table: Tensor, rows: Tensor, values: Tensor) -> Node:
     """What `function(values, rows, out)` makes of a copy of the table."""
     shapes = (table.shape, values.shape, rows.shape, table.shape)
-    operation = Call(lambda _, values, rows, out: function(values, rows, out), shapes, held=1)
+    operation = Delegate(lambda _, values, rows, out: function(values, rows, out), shapes, held=1)
     return Node(operation, (copy_of(table._node), values._node, rows._node), table.size, table.dtype)
 
 

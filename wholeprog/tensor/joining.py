@@ -13,7 +13,7 @@ from wholeprog.errors import PlanError
 from wholeprog.plan.expressions import Expression
 from wholeprog.tensor.conversion import arange, of_one_dtype, operand
 from wholeprog.tensor.elementwise import where
-from wholeprog.tensor.graph import Call, Node, Shape, copy_of
+from wholeprog.tensor.graph import Delegate, Node, Shape, copy_of
 from wholeprog.tensor.shapes import along, broadcast_to, checked_axis, moved, spaced, window
 from wholeprog.tensor.tape import Tensor, TensorLike, checked_size, with_pullback
 from wholeprog.validation import checked_integer
@@ -115,6 +115,6 @@ def _chosen(placed: list[tuple[int, Tensor]], axis: int, length: int) -> Tensor:
 def _laid_out(pieces: list[Tensor], axis: int) -> Tensor:
     """Each piece is computed straight into its own rows of the result, so the join launches nothing."""
     shape = (sum(map(len, pieces)), *pieces[0].shape[1:])
-    join = Call(lambda *_: sequence([]), (*(piece.shape for piece in pieces), shape), held=len(pieces))
+    join = Delegate(lambda *_: sequence([]), (*(piece.shape for piece in pieces), shape), held=len(pieces))
     node = Node(join, tuple(copy_of(piece._node) for piece in pieces), checked_size(shape), pieces[0].dtype)
     return moved(Tensor(node, shape), 0, axis)

@@ -19,8 +19,8 @@ from wholeprog.tensor.graph import (
     Number,
     Offset,
     Read,
+    Restride,
     Shape,
-    Strided,
     Window,
     is_part,
     is_zero,
@@ -28,7 +28,7 @@ from wholeprog.tensor.graph import (
 )
 from wholeprog.tensor.tape import (
     Axes,
-    Patch,
+    Inset,
     Pullback,
     Tensor,
     TensorLike,
@@ -64,7 +64,7 @@ def common_shape(operation: str, *shapes: Shape) -> Shape:
 
 
 @dataclass(frozen=True, eq=False)
-class Placement:
+class Striding:
     """Where a tensor's elements lie in a node. Rearranging it again needs no further node."""
 
     node: Node
@@ -72,16 +72,16 @@ class Placement:
     offset: Offset = 0
 
 
-def placement(x: Tensor) -> Placement:
+def placement(x: Tensor) -> Striding:
     node, operation = x._node, x._node.operation
-    if isinstance(operation, Strided) and is_part(node):
-        return Placement(node.operands[0], strides_of(x.shape), operation.offset)
-    if isinstance(operation, Strided) and (strides := _reshaped_strides(operation, x.shape)) is not None:
-        return Placement(node.operands[0], strides, operation.offset)
-    return Placement(node, strides_of(x.shape))
+    if isinstance(operation, Restride) and is_part(node):
+        return Striding(node.operands[0], strides_of(x.shape), operation.offset)
+    if isinstance(operation, Restride) and (strides := _reshaped_strides(operation, x.shape)) is not None:
+        return Striding(node.operands[0], strides, operation.offset)
+    return Striding(node, strides_of(x.shape))
 
 
-def _reshaped_strides(operation: Strided, shape: Shape) -> list[int] | None:
+def _reshaped_strides(operation: Restride, shape: Shape) -> list[int] | None:
     """The strides that see the same elements in another shape, unless an axis would straddle two."""
     axes, strides = iter(operation.merged_axes), []
     left = stride = 1
@@ -101,7 +101,7 @@ def restrided(
     """`x` through other strides, which count as those of `placement(x)` do."""
     place, size = placement(x), checked_size(shape)
     source, offset = place.node, simplest(as_sum(place.offset + shift))
-    operation = Strided(shape, tuple(strides), offset)
+    operation = Restride(shape, tuple(strides), offset)
     if not size:
         node = number(0, 0, x.dtype)
     elif isinstance(source.operation, Number):
@@ -196,8 +196,8 @@ def window(x: Tensor, starts: Sequence[Offset], shape: Shape) -> Tensor:
     if shape == x.shape and all(map(is_zero, starts)):
         return x
 
-    def pullback(gradient: Tensor) -> list[Patch]:
-        return [Patch(gradient, tuple(starts))]
+    def pullback(gradient: Tensor) -> list[Inset]:
+        return [Inset(gradient, tuple(starts))]
 
     if all(map(_always_inside, starts, shape, x.shape)):
         strides = placement(x).strides
@@ -237,4 +237,4 @@ def stepped(x: Tensor, axis: int, start: int, count: int, step: int) -> Tensor:
     shift, strides[axis] = start * strides[axis], strides[axis] * step
     corner = tuple(start if each == axis else 0 for each in range(x.ndim))
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    return restrided(x, shape, strides, lambda gradient: [Patch(spaced(gradient, axis, step), corner)], shift)
+    return restrided(x, shape, strides, lambda gradient: [Inset(spaced(gradient, axis, step), corner)], shift)

@@ -16,7 +16,7 @@ from wholeprog.tensor.graph import Node, Offset, Operation, Shape, number
 # A tensor, a buffer or view, a number, an array, a `wp.Scalar`, a repeat's index or a table's entry.
 TensorLike: TypeAlias = Any
 Axes: TypeAlias = int | Sequence[int] | None
-Part: TypeAlias = "Tensor | Patch | Scattered | Share"  # one term of a gradient
+Part: TypeAlias = "Tensor | Inset | Scattered | Share"  # one term of a gradient
 # From the gradient of a result to a part of each input's. None is no gradient.
 Pullback: TypeAlias = Callable[[Any], Sequence["Part | None"]]
 
@@ -171,7 +171,7 @@ class Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Patch:
+class Inset:
     """A part of a gradient that is zero outside one box: `values`, with their corner at `starts`."""
 
     values: Tensor

@@ -19,7 +19,7 @@ from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import BOOL, I64
 from wholeprog.pytorch.rules import indexing, reductions, views
 from wholeprog.pytorch.rules.table import RULES, Function, Site, converted, operators
-from wholeprog.pytorch.sizes import Length, Varying, actual
+from wholeprog.pytorch.sizes import Dynamic, Length, actual
 from wholeprog.tensor.reductions import identity_of
 from wholeprog.tensor.shapes import along
 from wholeprog.tensor.tape import Tensor
@@ -68,7 +68,7 @@ def _steps(x: Tensor | Sequence[int], axis: int) -> Tensor:
 def _masked(at: Site, x: Tensor, axes: Iterable[int], filler: Any = 0) -> Tensor:
     lengths, masked = at.lengths(x), x
     for axis in axes:
-        if isinstance(lengths[axis], Varying):
+        if isinstance(lengths[axis], Dynamic):
             masked = wt.where(_steps(x, axis) < actual(lengths[axis]), masked, converted(filler, x.dtype))
     at.examples[masked] = at.examples[x]
     return masked
@@ -76,7 +76,7 @@ def _masked(at: Site, x: Tensor, axes: Iterable[int], filler: Any = 0) -> Tensor
 
 def _require_fixed(at: Site, x: Tensor, axes: Iterable[int]) -> None:
     for axis in axes:
-        if isinstance(at.lengths(x)[axis], Varying):
+        if isinstance(at.lengths(x)[axis], Dynamic):
             raise PlanError(f"its axis {axis % x.ndim} cannot have a dynamic size")
 
 
@@ -127,7 +127,7 @@ def along_a_fixed_axis(at: Site, ordinary: Function, x: Tensor, *options: Any) -
 
 
 def _fixed(options: Any) -> Any:
-    if any(isinstance(each, Varying) for each in pytree.tree_leaves(options)):
+    if any(isinstance(each, Dynamic) for each in pytree.tree_leaves(options)):
         raise PlanError("its options cannot be dynamic")
     return options
 
@@ -157,7 +157,7 @@ def attention(at: Site, ordinary: Function, q: Tensor, k: Tensor, v: Tensor, *op
     _require_fixed(at, q, [-1])
     keys = at.lengths(k)[-2]
     return ordinary(
-        q, k, v, *_fixed(options), **({"length": keys.value} if isinstance(keys, Varying) else {})
+        q, k, v, *_fixed(options), **({"length": keys.value} if isinstance(keys, Dynamic) else {})
     )
 
 
@@ -172,7 +172,7 @@ def max_pool(at: Site, ordinary: Function, x: Tensor, *options: Any) -> Any:
     axes = range(-2 if at.node.target is torch.ops.aten.max_pool2d_with_indices.default else -3, 0)
     values, indices = ordinary(_masked(at, x, axes, -math.inf), *options)
     # An index counts the elements of a plane, so it would count padding too.
-    return [values, None if any(isinstance(at.lengths(x)[axis], Varying) for axis in axes) else indices]
+    return [values, None if any(isinstance(at.lengths(x)[axis], Dynamic) for axis in axes) else indices]
 
 
 def _of_fixed_planes(axes: int) -> Function:
@@ -209,8 +209,8 @@ def reshape(at: Site, _: Function, x: Tensor, *__: Any) -> Tensor:
 
 def _gaps(lengths: list[Length]) -> set[Any]:
     """After how many true elements there is padding. Shapes that agree in this are laid out alike."""
-    sizes = [each.expression if isinstance(each, Varying) else sympy.Integer(each) for each in lengths]
-    runs = {math.prod(sizes[axis:]) for axis, each in enumerate(lengths) if isinstance(each, Varying)}
+    sizes = [each.expression if isinstance(each, Dynamic) else sympy.Integer(each) for each in lengths]
+    runs = {math.prod(sizes[axis:]) for axis, each in enumerate(lengths) if isinstance(each, Dynamic)}
     return runs - {math.prod(sizes)}
 
 
@@ -267,7 +267,7 @@ def split(at: Site, _: Function, x: Tensor, lengths: list[Length], axis: int) ->
 @_padded("cat")
 def concatenate(at: Site, ordinary: Function, pieces: list[Tensor], axis: int) -> Any:
     pieces = [piece for piece in pieces if piece.size]
-    if not any(isinstance(at.lengths(piece)[axis], Varying) for piece in pieces[:-1]):
+    if not any(isinstance(at.lengths(piece)[axis], Dynamic) for piece in pieces[:-1]):
         return ordinary(pieces, axis)
     start, joined = 0, wt.zeros(at.shape, at.dtype)
     for piece in pieces:

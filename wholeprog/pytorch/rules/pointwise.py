@@ -14,7 +14,7 @@ from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import I64
 from wholeprog.pytorch.arrays import numpy_dtype
 from wholeprog.pytorch.rules.table import Function, Site, converted, rule
-from wholeprog.pytorch.sizes import Varying
+from wholeprog.pytorch.sizes import Dynamic
 from wholeprog.tensor.elementwise import applied
 from wholeprog.tensor.tape import Tensor
 
@@ -113,7 +113,7 @@ def _testing(function: Function) -> Function:
 def _comparing(function: Function) -> Function:
     def compare(at: Site, a: Tensor, b: Any) -> Any:
         other = at.examples[b] if isinstance(b, Tensor) else b
-        if isinstance(b, Varying):
+        if isinstance(b, Dynamic):
             other = 0.0 if is_float(b.value.dtype) else 0
         dtype = numpy_dtype(torch.result_type(at.examples[a], other))
         return function(converted(a, dtype), converted(b, dtype))

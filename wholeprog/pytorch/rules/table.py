@@ -21,7 +21,7 @@ from wholeprog.dtypes import DType, is_float
 from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import wide
 from wholeprog.pytorch.arrays import numpy_dtype
-from wholeprog.pytorch.sizes import Length, Sizes, actual
+from wholeprog.pytorch.sizes import Length, Symbols, actual
 from wholeprog.tensor.graph import Shape
 from wholeprog.tensor.tape import Tensor
 
@@ -93,10 +93,10 @@ class Site:
     """
 
     node: Any
-    sizes: Sizes
+    sizes: Symbols
     draws: Draws
     examples: dict[Tensor, Any]
-    record_graph: Callable[[Any, Sequence[Any], Sizes], list[Any]]
+    record_graph: Callable[[Any, Sequence[Any], Symbols], list[Any]]
 
     @cached_property
     def results(self) -> list[Any]:

@@ -9,7 +9,7 @@ from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule, declare, sequence
 from wholeprog.errors import PlanError
 from wholeprog.tensor.assigning.epilogues import with_epilogues
-from wholeprog.tensor.assigning.memory import Memory
+from wholeprog.tensor.assigning.memory import Homes
 from wholeprog.tensor.assigning.steps import steps_of
 from wholeprog.tensor.conversion import of_one_dtype, operand, weak_kind, zeros
 from wholeprog.tensor.graph import Node, Read, copy_of, inputs_first, is_part, needed_nodes
@@ -37,7 +37,7 @@ def _scheduled(results: list[Node], views: list[View]) -> Schedule:
     for node, view in zip(with_epilogues(results), views, strict=True):
         has_an_address = isinstance(node.operation, Read) or is_part(node) or node in destinations
         destinations[copy_of(node) if has_an_address else node] = view
-    memory = Memory(steps_of(needed_nodes(destinations), list(destinations)), destinations)
+    memory = Homes(steps_of(needed_nodes(destinations), list(destinations)), destinations)
     schedules = [step.schedule(memory.view_of) for step in memory.steps]
     for node in memory.displaced:
         held = Node(Read(memory.view_of(node)), (), node.size, node.dtype, node.name)

@@ -11,12 +11,12 @@ from wholeprog.kernels.families.epilogue import ACTIVATIONS
 from wholeprog.tensor.graph import (
     IN_MEMORY,
     Apply,
-    Call,
+    Delegate,
     Node,
     Number,
     Product,
     Read,
-    Strided,
+    Restride,
     is_copy,
     needed_nodes,
     widens,
@@ -42,7 +42,7 @@ def _folded(node: Node, place: int, shared: list[bool]) -> Node | None:
     """The product that is this operand of `node`, with `node` as its epilogue; None if it cannot be."""
     source = node.operands[place]
     product = source.operation
-    if is_copy(node) and isinstance(product, Call | Product):
+    if is_copy(node) and isinstance(product, Delegate | Product):
         return source  # The call can write straight to where the copy was wanted.
     if not isinstance(node.operation, Apply) or not isinstance(product, Product) or source.dtype in HALVES:
         return None  # A 16-bit epilogue would skip a rounding, so results would depend on what was folded.
@@ -88,9 +88,9 @@ def _for_each_channel(addend: Node, product: Node) -> Node | None:
     """The vector that `addend` repeats over all but the product's channels, if it is in memory already."""
     assert isinstance(product.operation, Product)
     channels, rows = product.operation.channels, addend.operation
-    spread = Strided((channels.outer, channels.length, channels.inner), (0, 1, 0), 0)
-    repeats = isinstance(rows, Strided) and rows.merged_axes == spread.merged_axes
-    row, offset = (addend.operands[0], rows.offset) if isinstance(rows, Strided) and repeats else (addend, 0)
+    spread = Restride((channels.outer, channels.length, channels.inner), (0, 1, 0), 0)
+    repeats = isinstance(rows, Restride) and rows.merged_axes == spread.merged_axes
+    row, offset = (addend.operands[0], rows.offset) if isinstance(rows, Restride) and repeats else (addend, 0)
     if widens(row) and row.operands[0].dtype == product.operands[0].dtype:
         row = row.operands[0]
     if not isinstance(row.operation, Read) or not (repeats or channels.count == 1):

@@ -27,7 +27,7 @@ from wholeprog.tensor.graph import (
     Node,
     Number,
     Reduce,
-    Strided,
+    Restride,
     Window,
     is_part,
     widens,
@@ -202,7 +202,7 @@ def _merge_alike(readers: list[Group]) -> None:
 
 def _step(node: Node, operand: int) -> Hashable:
     """How the node rearranges this operand. Equal strides are one way, whichever nodes take it."""
-    if isinstance(node.operation, Strided):
+    if isinstance(node.operation, Restride):
         return *node.operation.merged_axes, as_sum(node.operation.offset)
     return node, operand
 
@@ -219,7 +219,7 @@ def _cost(node: Node) -> int:
     match node.operation:
         case Reduce():
             return _REDUCTION_BYTES
-        case Strided():
+        case Restride():
             axes = len(node.operation.merged_axes)
         case Window():
             axes = len(node.operation.shape)

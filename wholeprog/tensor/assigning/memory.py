@@ -8,19 +8,19 @@ from itertools import accumulate
 import numpy as np
 
 from wholeprog.dsl.buffers import View, temporary
-from wholeprog.tensor.assigning.steps import Step, in_order
-from wholeprog.tensor.graph import Call, Node, Offset, Read, Strided, inputs_first, is_part
+from wholeprog.tensor.assigning.steps import Stage, in_order
+from wholeprog.tensor.graph import Delegate, Node, Offset, Read, Restride, inputs_first, is_part
 from wholeprog.tensor.overlaps import Overlaps
 
 
-class Memory:
+class Homes:
     """The order of the steps, and where their nodes lie.
 
     Attributes:
         displaced: the results that lie in temporaries, because their destinations are still to be read.
     """
 
-    def __init__(self, steps: list[Step], destinations: Mapping[Node, View]) -> None:
+    def __init__(self, steps: list[Stage], destinations: Mapping[Node, View]) -> None:
         self._parents = _outermost(dict(_parents(steps)))
         self._homes = {node: view.reshape(view.size) for node, view in destinations.items()}
         hazards = list(self._hazards(steps))
@@ -43,7 +43,7 @@ class Memory:
     def _owner(self, node: Node) -> Node:
         return self._parents[node][0] if node in self._parents else node
 
-    def _hazards(self, steps: list[Step]) -> Iterator[tuple[Node, Step, Step]]:
+    def _hazards(self, steps: list[Stage]) -> Iterator[tuple[Node, Stage, Stage]]:
         """Each result, step that writes some of it, and step that reads what the destination held there."""
         reads = Overlaps(
             (node.operation.view, (step, node.operation.view, own_element))
@@ -99,15 +99,15 @@ def _outermost(parents: dict[Node, tuple[Node, Offset]]) -> dict[Node, tuple[Nod
     return parents
 
 
-def _parents(steps: list[Step]) -> Iterator[tuple[Node, tuple[Node, Offset]]]:
+def _parents(steps: list[Stage]) -> Iterator[tuple[Node, tuple[Node, Offset]]]:
     """The nodes that lie inside another's memory, with that node and their offset in it."""
     written = {node for step in steps for node in step.writes}
     for step in steps:
         for node in step.reads:
-            if isinstance(node.operation, Strided) and is_part(node) and node not in written:
+            if isinstance(node.operation, Restride) and is_part(node) and node not in written:
                 yield node, (node.operands[0], node.operation.offset)
         for node in step.writes:
-            if isinstance(node.operation, Call):
+            if isinstance(node.operation, Delegate):
                 held = node.operands[: node.operation.held]
                 offsets = accumulate((operand.size for operand in held), initial=0)
                 yield from ((operand, (node, offset)) for operand, offset in zip(held, offsets, strict=False))

@@ -23,7 +23,7 @@ from wholeprog.kernels.dtypes import wide
 from wholeprog.kernels.strided import strides_of
 from wholeprog.kernels.variants import THREADS, blocks, prelude, source_text
 from wholeprog.plan.expressions import as_sum
-from wholeprog.tensor.graph import Apply, Gather, Iota, Node, Number, Read, Reduce, Strided, Window, is_zero
+from wholeprog.tensor.graph import Apply, Gather, Iota, Node, Number, Read, Reduce, Restride, Window, is_zero
 
 _OWN = "i"  # the position of a thread's own element
 _LINE = "line"  # and of its line, in a kernel that reduces
@@ -199,9 +199,9 @@ class FusedKernel:
                 return self._variable(c_type, f"op::{operation.function}({', '.join(widened)})")
             case Reduce():
                 return self._reduced(node, operation)
-            case Strided() if position == _OWN and self._spreads_along_lines(node):
+            case Restride() if position == _OWN and self._spreads_along_lines(node):
                 return self._value(node.operands[0], _LINE)
-            case Strided():
+            case Restride():
                 return self._value(node.operands[0], self._strided(node, operation, position))
             case Window():
                 inside, source = self._windowed(node, operation, position)
@@ -233,7 +233,7 @@ class FusedKernel:
             return coordinate
         return f"{coordinate} * {self._parameter('unsigned', 'stride', stride % _WORD, stride)}"
 
-    def _strided(self, node: Node, operation: Strided, position: str) -> str:
+    def _strided(self, node: Node, operation: Restride, position: str) -> str:
         axes = operation.merged_axes
         coordinates = self._coordinates(position, [length for length, _ in axes])
         terms = [

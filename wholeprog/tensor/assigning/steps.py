@@ -11,11 +11,11 @@ from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule, sequence
 from wholeprog.tensor.assigning.fusion import Fusion
 from wholeprog.tensor.assigning.source import FusedKernel
-from wholeprog.tensor.graph import Call, Further, Node, Product, Read, is_copy, is_part
+from wholeprog.tensor.graph import Delegate, Further, Node, Product, Read, is_copy, is_part
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Stage:
     """A fused kernel, or a call.
 
     Attributes:
@@ -36,7 +36,7 @@ class Step:
         if self.kernel:
             return self.kernel.launch(view_of)
         node = self.writes[0]
-        assert isinstance(node.operation, Call | Product)
+        assert isinstance(node.operation, Delegate | Product)
         return node.operation.schedule([view_of(each) for each in (*node.operands, *self.writes)])
 
 
@@ -46,7 +46,7 @@ def _is_in_place_already(node: Node, view_of: Callable[[Node], View]) -> bool:
     return isinstance(source, Read) and source.view.same_as(view_of(node))
 
 
-def steps_of(nodes: list[Node], results: list[Node]) -> list[Step]:
+def steps_of(nodes: list[Node], results: list[Node]) -> list[Stage]:
     """The steps, by where their last node stands in `nodes`."""
     fusion, rank = Fusion(nodes, results), {node: position for position, node in enumerate(nodes)}
     further = {
@@ -56,21 +56,21 @@ def steps_of(nodes: list[Node], results: list[Node]) -> list[Step]:
     }
     steps = []
     for node in nodes:
-        if isinstance(node.operation, Call | Product):
+        if isinstance(node.operation, Delegate | Product):
             # A result that nothing reads needs memory all the same.
             others = [
                 further.get((node, position)) or Node(Further(position), (node,), size, dtype, node.name)
                 for position, (size, dtype) in enumerate(getattr(node.operation, "further", ()))
             ]
-            steps.append((rank[node], Step([node, *others], dict.fromkeys(node.operands, False))))
+            steps.append((rank[node], Stage([node, *others], dict.fromkeys(node.operands, False))))
     for group in fusion.groups:
         stored = sorted(group.stored, key=rank.__getitem__)
         kernel = FusedKernel(stored, fusion.in_memory, group.reduction)
-        steps.append((rank[stored[-1]], Step(stored, kernel.loads, kernel)))
+        steps.append((rank[stored[-1]], Stage(stored, kernel.loads, kernel)))
     return [step for _, step in sorted(steps, key=lambda entry: entry[0])]
 
 
-def in_order(steps: list[Step], postponed: Container[Step]) -> list[Step]:
+def in_order(steps: list[Stage], postponed: Container[Stage]) -> list[Stage]:
     """Each step after those whose results it reads. The postponed run only when nothing else can."""
     writer = {node: position for position, step in enumerate(steps) for node in step.writes}
     readers: dict[int, list[int]] = defaultdict(list)
