@@ -103,3 +103,10 @@ def matmul(a, b, out, k, TILE: tl.constexpr):
     for start in range(0, k, TILE):
         total += tl.dot(tl.load(a + rows * k + start + columns), tl.load(b + (start + rows) * TILE + columns))
     tl.store(out + rows * TILE + columns, total)
+
+
+@triton.jit(debug=True)
+def talkative(x):
+    value = tl.load(x)
+    tl.device_print("value", value)
+    tl.device_assert(value > 0, "not positive")

@@ -95,6 +95,30 @@ def test_a_descriptor_made_on_the_device_gets_scratch_memory(running, torch, pro
     assert (x == 2).all()
 
 
+def test_a_kernel_that_is_warmed_up_and_launched_by_hand(running, torch, triton, programs):
+    x, y = torch.ones(256), torch.zeros(256)
+    compiled = programs.axpy.warmup(x, y, 2.0, 256, 1, BLOCK=128, grid=(1,))
+    compiled._init_handles()
+    facts = triton.runtime.driver.active.utils.get_device_properties(None)
+    assert 0 < compiled.n_regs < 64 and facts["multiprocessor_count"] == running.facts.sm_count
+    compiled[(2, 1, 1)](x, y, 2.0, 256, 1, 128)
+    assert (y == 2).all()
+
+
+def test_printing_and_asserting(running, torch, programs, capfd):
+    programs.talkative[(1,)](torch.tensor([5]), num_warps=1)
+    assert "value: 5" in capfd.readouterr().out
+    with pytest.raises(wp.DeviceFault, match="not positive"):
+        programs.talkative[(1,)](torch.tensor([0]), num_warps=1)
+
+
+def test_clusters(torch, programs):
+    y = torch.zeros(1000)
+    with enabled("sm_90", check=True):
+        programs.axpy[programs.blocks](torch.ones(1000), y, 2.0, 1000, 1, BLOCK=512, num_ctas=2)
+    assert (y == 2).all()
+
+
 def test_faults_name_the_argument_and_the_line(running, torch, programs):
     y = torch.zeros(100)
     with pytest.raises(wp.DeviceFault) as fault:

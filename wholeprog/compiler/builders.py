@@ -28,7 +28,7 @@ _WARNING = re.compile(r"(?m)^(\S.*\(\d+\): warning|Remark:).*\n( .*\n|\n)*")
 _LONGEST_LOG = 8000
 
 
-class Builder(ABC):
+class ModuleBuilder(ABC):
     """One input file or text.
 
     Attributes:
@@ -62,7 +62,7 @@ def checked_output(compiled: Compiled, target: Target) -> bytes:
     return compiled.output
 
 
-class CubinBuilder(Builder):
+class CubinBuilder(ModuleBuilder):
     def __init__(self, name: str, data: bytes, stack: int | None) -> None:
         self._data = data
         self._native = read_cubin(data, stack=stack)
@@ -77,7 +77,7 @@ class CubinBuilder(Builder):
         return super().kernels(target)
 
 
-class PtxBuilder(Builder):
+class PtxBuilder(ModuleBuilder):
     def __init__(self, name: str, text: str, options: Options, stack: int | None) -> None:
         code = without_comments(text).lstrip()
         if not (declared := _PTX_TARGET.search(code)):
@@ -115,7 +115,7 @@ def _described_by_ptx(kernels: Sequence[KernelImage], text: str) -> list[KernelI
     return described
 
 
-class FatbinBuilder(Builder):
+class FatbinBuilder(ModuleBuilder):
     """Takes the newest cubin that the target runs, and failing that compiles the newest PTX that it can."""
 
     def __init__(self, name: str, data: bytes, options: Options, stack: int | None) -> None:
@@ -150,7 +150,7 @@ class FatbinBuilder(Builder):
         )
 
 
-class HostFileBuilder(Builder):
+class HostFileBuilder(ModuleBuilder):
     """A host object, library or executable. It has a fatbin for each .cu file that went into it."""
 
     def __init__(self, name: str, data: bytes, options: Options, stack: int | None) -> None:
@@ -179,9 +179,9 @@ class HostFileBuilder(Builder):
             for number, kernel in enumerate(known, 1)
         ]
 
-    def _built_units(self, target: Target) -> list[tuple[Builder, list[KernelImage | RefusedKernel]]]:
+    def _built_units(self, target: Target) -> list[tuple[ModuleBuilder, list[KernelImage | RefusedKernel]]]:
         """A library may hold files that were built for other GPUs alone."""
-        units: list[Builder] = [unit for unit in self._units if unit.has_code_for(target)]
+        units: list[ModuleBuilder] = [unit for unit in self._units if unit.has_code_for(target)]
         return [(unit, unit.kernels(target)) for unit in units or self._units]
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from wholeprog.compiler import host_code, host_libraries, nvcc, signatures
-from wholeprog.compiler.builders import ALL_TARGETS, MAIN_TARGETS, Builder, checked_output
+from wholeprog.compiler.builders import ALL_TARGETS, MAIN_TARGETS, ModuleBuilder, checked_output
 from wholeprog.compiler.host_code import SetAside
 from wholeprog.compiler.nvrtc import compile_cuda
 from wholeprog.compiler.options import Options
@@ -50,7 +50,7 @@ class _Attempt:
     met_host_code: bool = False
 
 
-class CudaBuilder(Builder):
+class CudaBuilder(ModuleBuilder):
     """A .cu file, or its text."""
 
     def __init__(

@@ -42,7 +42,7 @@ def words_of(tokens: Sequence[Token]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Declaration:
+class CxxDeclaration:
     """One declaration of a namespace or class.
 
     Attributes:
@@ -66,7 +66,7 @@ class Declaration:
         return not self.is_function and not set(_CLASS_WORDS).isdisjoint(self.heading.split())
 
 
-def declarations(tokens: Sequence[Token], namespace: str = "") -> Iterator[Declaration]:
+def declarations(tokens: Sequence[Token], namespace: str = "") -> Iterator[CxxDeclaration]:
     """Those of one scope, and of the namespaces in it. They stop where brackets do not pair up."""
     words = words_of(tokens)
     start = position = 0
@@ -82,7 +82,7 @@ def declarations(tokens: Sequence[Token], namespace: str = "") -> Iterator[Decla
         if word == "{" and _SCOPE.fullmatch(heading) and "using" not in words[start:opened]:
             yield from declarations(body, namespace + heading * ("namespace" in heading))
         elif word == ";" or (word == "{" and _ends_at_brace(heading, words[position : position + 1])):
-            yield Declaration(tokens[start:position], heading, body, namespace)
+            yield CxxDeclaration(tokens[start:position], heading, body, namespace)
         elif not is_access_label:
             continue
         start, heading, body = position, "", tokens[:0]
@@ -141,7 +141,7 @@ def declared_names(tokens: Sequence[Token]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Statement:
+class CxxStatement:
     """One statement of a function.
 
     Attributes:
@@ -150,10 +150,10 @@ class Statement:
 
     tokens: Sequence[Token]
     own: Sequence[Token]
-    inner: Sequence[Statement] = ()
+    inner: Sequence[CxxStatement] = ()
 
 
-def statements(tokens: Sequence[Token]) -> list[Statement]:
+def statements(tokens: Sequence[Token]) -> list[CxxStatement]:
     """Those of a block, from the tokens between its braces. Labels are left out."""
     words, found, position = words_of(tokens), [], 0
     while position < len(words):
@@ -162,13 +162,13 @@ def statements(tokens: Sequence[Token]) -> list[Statement]:
     return found
 
 
-def _statement(tokens: Sequence[Token], words: list[str], start: int) -> tuple[Statement, int]:
+def _statement(tokens: Sequence[Token], words: list[str], start: int) -> tuple[CxxStatement, int]:
     """The statement that begins at `start`, and where the next one does."""
     while words[start : start + 1] in (["case"], ["default"]) and ":" in words[start:]:
         start = words.index(":", start) + 1
     if words[start : start + 1] == ["{"]:
         end = _partner(words, start)
-        return Statement(tokens[start : end + 1], (), statements(tokens[start + 1 : end])), end + 1
+        return CxxStatement(tokens[start : end + 1], (), statements(tokens[start + 1 : end])), end + 1
 
     if words[start : start + 1] and words[start] in (*_CONTROL_WORDS, "do", "try"):
         own: list[Token] = []
@@ -186,9 +186,9 @@ def _statement(tokens: Sequence[Token], words: list[str], start: int) -> tuple[S
             inner.append(part)
             sequel = {"if": "else", "do": "while", "try": "catch", "catch": "catch"}.get(word)
             if words[end : end + 1] != [sequel]:
-                return Statement(tokens[start:end], own, inner), end
+                return CxxStatement(tokens[start:end], own, inner), end
 
     end = start
     while end < len(words) and words[end] != ";":
         end = (_partner(words, end) if words[end] in _CLOSERS else end) + 1
-    return Statement(tokens[start : end + 1], tokens[start : end + 1]), end + 1
+    return CxxStatement(tokens[start : end + 1], tokens[start : end + 1]), end + 1

@@ -18,8 +18,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from wholeprog.compiler.declarations import (
-    Declaration,
-    Statement,
+    CxxDeclaration,
+    CxxStatement,
     Token,
     code_tokens,
     declarations,
@@ -189,7 +189,7 @@ class _File:
         self._marks = marks
         self._lines = _Lines(text)
         self._declarations = list(declarations(code_tokens(text)))
-        self._functions: list[Declaration] = []  # the host's that stay, whose bodies may still need cuts
+        self._functions: list[CxxDeclaration] = []  # the host's that stay, whose bodies may still need cuts
 
     def cut_declarations(self, macros: Mapping[str, str]) -> None:
         for declaration in self._declarations:
@@ -210,7 +210,7 @@ class _File:
             if self._is_the_hosts(words_of(declaration.tokens)) and not may_hide:
                 self._cut_declaration(declaration, cause)
 
-    def _cut_function(self, function: Declaration) -> None:
+    def _cut_function(self, function: CxxDeclaration) -> None:
         heading = function.heading.split() or words_of(function.tokens)
         if not self._is_the_hosts(heading) or {"constexpr", "consteval"} & set(heading):
             return
@@ -226,7 +226,7 @@ class _File:
         elif function.body:
             self._functions.append(function)
 
-    def _cut_declaration(self, declaration: Declaration, cause: str) -> None:
+    def _cut_declaration(self, declaration: CxxDeclaration, cause: str) -> None:
         names = declared_names(declaration.tokens)
         traps = "" if _is_prototype(declaration) else "".join(f"namespace {name} {{}} " for name in names)
         self._replace(declaration.tokens, traps, names, ", ".join(names) or _name_of(declaration), cause)
@@ -248,7 +248,7 @@ class _File:
             else:
                 self._cut_block(function, statements(function.body), gone)
 
-    def _cut_block(self, function: Declaration, block: Sequence[Statement], gone: set[str]) -> None:
+    def _cut_block(self, function: CxxDeclaration, block: Sequence[CxxStatement], gone: set[str]) -> None:
         for statement in block:
             missing = next((word for word in words_of(statement.own) if word in gone), None)
             if cause := self._cause(statement.own) or (missing and f"{missing} was set aside"):
@@ -257,7 +257,7 @@ class _File:
             else:
                 self._cut_block(function, statement.inner, gone)
 
-    def _cut_from(self, function: Declaration, tokens: Sequence[Token], cause: str) -> None:
+    def _cut_from(self, function: CxxDeclaration, tokens: Sequence[Token], cause: str) -> None:
         trap = _TRAP + _name_of(function)
         statement = f'asm volatile("{trap};");'
         if "".join(words_of(tokens)) != statement.replace(" ", ""):
@@ -283,7 +283,7 @@ class _File:
             self.characters[token.start() : token.end()] = re.sub(r"[^\n]", " ", token[0])
 
 
-def _is_prototype(declaration: Declaration) -> bool:
+def _is_prototype(declaration: CxxDeclaration) -> bool:
     """`const int n(3);` looks like one, and is a constant."""
     before, bracket, after = " ".join(words_of(declaration.tokens)).partition(" ( ")
     words = set(before.split())
@@ -293,7 +293,7 @@ def _is_prototype(declaration: Declaration) -> bool:
     return bool(bracket) and not (declaration.heading or is_constant or is_other or is_pointer)
 
 
-def _name_of(declaration: Declaration) -> str:
+def _name_of(declaration: CxxDeclaration) -> str:
     text = declaration.heading or " ".join(words_of(declaration.tokens))
     found = re.search(r"(\w+) \(", text) or re.search(r"(\w+)\W*$", text)
     return found[1] if found else "code"

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from wholeprog.compiler.builders import (
     MAIN_TARGETS,
-    Builder,
     CubinBuilder,
     FatbinBuilder,
     HostFileBuilder,
+    ModuleBuilder,
     PtxBuilder,
 )
 from wholeprog.compiler.cuda_source import CudaBuilder
@@ -346,7 +346,7 @@ def compile(
 
 def _builder(
     name: str, data: bytes, path: Path | None, options: Options, expressions: list[str], stack: int | None
-) -> Builder:
+) -> ModuleBuilder:
     """A file's first bytes tell its kind, and failing that its suffix."""
     suffix = path.suffix.lower() if path else ""
     if not data:
@@ -367,7 +367,7 @@ def _builder(
     raise FileError(f"it is not a cubin, a fatbin, PTX or a CUDA C++ file: it starts with {data[:16]!r}")
 
 
-def _module(builder: Builder, expressions: list[str]) -> Module:
+def _module(builder: ModuleBuilder, expressions: list[str]) -> Module:
     module = Module(
         builder.kernels, builder.targets, name=builder.name, aliases=builder.aliases, cubin=builder.cubin
     )

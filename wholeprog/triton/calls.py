@@ -28,7 +28,7 @@ ViewOf = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
-class Call:
+class TritonCall:
     """What Triton hands to its launcher.
 
     Attributes:

@@ -18,7 +18,7 @@ from wholeprog.dsl.module import Kernel, load
 from wholeprog.encoding import targets
 from wholeprog.encoding.targets import WARP_SIZE, Target
 from wholeprog.errors import PlanError
-from wholeprog.triton.calls import Call
+from wholeprog.triton.calls import TritonCall
 
 VERSIONS = ("3.9",)
 """The releases of Triton that are known to work. Its driver interface changes from each to the next."""
@@ -55,7 +55,7 @@ class Driver(ABC):
         self._triton = imported_triton()
 
     @abstractmethod
-    def take(self, call: Call) -> None:
+    def take(self, call: TritonCall) -> None:
         """Do what a launch means under this driver."""
 
     @abstractmethod
@@ -129,7 +129,9 @@ def _launch(signature: dict[str, Any], metadata: Any, *given: Any) -> None:
     x, y, z, _stream, kernel, _packed, description, enter_hook, exit_hook, *arguments = given
     if enter_hook:
         enter_hook(description)
-    _active().take(Call(kernel, metadata, (x, y, z), list(signature), list(signature.values()), arguments))
+    _active().take(
+        TritonCall(kernel, metadata, (x, y, z), list(signature), list(signature.values()), arguments)
+    )
     if exit_hook:
         exit_hook(description)
 

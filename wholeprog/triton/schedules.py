@@ -22,7 +22,7 @@ from wholeprog.encoding.targets import Target
 from wholeprog.encoding.tensor_map import TensorMap
 from wholeprog.errors import CompileError, PlanError
 from wholeprog.plan.expressions import Expression, TableEntry, as_sum
-from wholeprog.triton.calls import Call
+from wholeprog.triton.calls import TritonCall
 from wholeprog.triton.driver import Driver, imported_triton
 
 
@@ -105,7 +105,7 @@ class _Recording(Driver):
         self.steps: list[Schedule] = []
         self._has_choice = False
 
-    def take(self, call: Call) -> None:
+    def take(self, call: TritonCall) -> None:
         self.steps.append(call.schedule(operator.attrgetter("given")))
 
     def milliseconds(self, launching: Callable[[], object]) -> float:

@@ -17,7 +17,7 @@ from wholeprog.dsl.plan import Plan
 from wholeprog.encoding.targets import Target
 from wholeprog.errors import PlanError
 from wholeprog.runtime.device import Device, open_device
-from wholeprog.triton.calls import Call
+from wholeprog.triton.calls import TritonCall
 from wholeprog.triton.driver import Driver, imported_triton
 
 _SPECIALISED_ALIGNMENT = 16  # Triton compiles a kernel apart for pointers that this divides.
@@ -63,7 +63,7 @@ class _Span:
         return np.ctypeslib.as_array((ctypes.c_uint8 * (self.stop - self.start)).from_address(self.start))
 
 
-def _spans(call: Call) -> list[_Span]:
+def _spans(call: TritonCall) -> list[_Span]:
     """A kernel may index anywhere in a tensor's storage, so all of that goes, and aliases stay aliases."""
     found = []
     for name, tensor in call.tensors():
@@ -92,11 +92,11 @@ class _Running(Driver):
         self._one_at_a_time = threading.Lock()
         self._nanoseconds: int | None = None  # of the launches so far, while they are being timed
 
-    def take(self, call: Call) -> None:
+    def take(self, call: TritonCall) -> None:
         with self._one_at_a_time:
             self._run(call)
 
-    def _run(self, call: Call) -> None:
+    def _run(self, call: TritonCall) -> None:
         spans = _spans(call)
         buffers = [Buffer(span.name, np.uint8, span.padding + span.stop - span.start) for span in spans]
 
