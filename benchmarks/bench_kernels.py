@@ -1,4 +1,4 @@
-"""The catalog's kernels by the software device's counters: traffic, coalescing, FFMA share and spills.
+"""The catalog's traffic, coalescing, FFMA share, bank conflicts and spills, and the speed of decoding.
 
 Traffic is every 32-byte sector that a warp asks for, in all launches of a call, as if there were no cache.
 The least possible is each operand's bytes, once. Each call's answer is checked first.
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import wholeprog as wp
-from benchmarks.harness import Row
+from benchmarks.harness import Row, best_of, seconds
 from tests.support.catalog import Case, Out
 from tests.support.catalog.cases import case_for
 from wholeprog import kernels
@@ -53,6 +53,17 @@ REREADING = [
     ("softmax", "float32", (16, 50_256), 0),  # a row that shared memory cannot hold
     ("blur", "uint8", (1024, 1024, 3, 3, 1), 0),  # the borders of its tiles
 ]
+DECODER_LAYER = [
+    (576, 576),
+    (192, 576),
+    (192, 576),
+    (576, 576),
+    (1536, 576),
+    (1536, 576),
+    (576, 1536),
+]  # SmolLM2-135M's
+DECODER_LAYERS = 10
+WARMING_RUNS = 15  # until the software device has compiled every hot path
 
 
 @dataclass(frozen=True)
@@ -90,14 +101,40 @@ def plain_matmul(size: int) -> Case:
     return Case(a, b, Out(a.dtype, a.astype(float) @ b), ulps=16)
 
 
+def decoding(dtype: str) -> Row:
+    """The host's time for some layers' matrix-vector products, with more weights than its caches hold."""
+    rng = np.random.default_rng(8)
+    matrices = [rng.standard_normal(shape, np.float32) for shape in DECODER_LAYER * DECODER_LAYERS]
+    vector = rng.standard_normal(max(map(max, DECODER_LAYER)), np.float32)
+    x, out = (wp.Buffer(name, dtype, vector.shape, init=vector) for name in ("x", "out"))
+    steps = [
+        kernels.matvec(
+            wp.Buffer(f"w{at}", dtype, each.shape, init=each), x[: each.shape[1]], out[: len(each)]
+        )
+        for at, each in enumerate(matrices)
+    ]
+    with wp.open_device("software", TARGETS[0]) as device:
+        program = device.load(wp.Plan(wp.sequence(steps)).realize(TARGETS[0]))
+        for _ in range(WARMING_RUNS):
+            program.run()
+        ours, theirs = best_of(
+            program.run, lambda: [each @ vector[: each.shape[1]] for each in matrices], repeats=15
+        )
+    detail = f"{seconds(ours)} of CPU against {seconds(theirs)} for numpy in float32"
+    return Row(
+        f"matvec {dtype} of a decoder, on the software device", ours / theirs, "x numpy", detail, at_most=3
+    )
+
+
 def rows() -> Iterator[Row]:
-    everything = []
+    everything, conflicts = [], []
 
     def traffic(operation: str, dtype: str, shape: tuple[int, ...], flavour: int, bound: float | None) -> Row:
         case = case_for(operation, dtype, shape, flavour)
         least = sum(array.nbytes for array in case.bound()[2].values())
         runs = [measure(operation, case, target) for target in TARGETS]
         everything.extend(runs)
+        conflicts.extend(run.total("bank_conflicts") for run in runs if operation != "histogram")
         moved = max(run.moved for run in runs)
         name = f"{operation} {dtype} {'x'.join(map(str, shape))}: {'traffic' if bound else 'with re-reads'}"
         return Row(
@@ -118,9 +155,18 @@ def rows() -> Iterator[Row]:
     for target in TARGETS:
         run = measure("matmul", plain_matmul(512), target)
         everything.append(run)
+        conflicts.append(run.total("bank_conflicts"))
         detail = kernels.select("matmul", np.float32, (512, 512, 512)).name
         yield Row(
             f"matmul float32 512^3 on {target}: FFMA", 100 * run.share("FFMA"), "%", detail, at_least=70
         )
     detail = f"stack and local traffic of {len(everything)} calls"
     yield Row("spills", sum(run.spilled_bytes for run in everything), "bytes", detail, at_most=0)
+    yield Row(
+        "bank conflicts",
+        sum(conflicts),
+        "replays",
+        "the calls above, but for the histogram's bins",
+        at_most=0,
+    )
+    yield from map(decoding, ("float32", "bfloat16"))

@@ -1,5 +1,7 @@
 """Every entry against numpy or SciPy."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -28,7 +30,16 @@ def test_every_operation_has_a_case_and_a_function():
     assert set(CASES) == {entry.operation for entry in ENTRIES} <= set(kernels.__all__)
 
 
-@pytest.mark.parametrize("operation", CASES)
+# Each compilation costs most of a second, so the quick suite runs these on one target, and the long suite on
+# both.
+ON_ONE_TARGET = re.compile("gradient|pool|resample|convolution|sample|cholesky_solve|block_scaled")
+QUICK = [(name, target) for name in CASES for target in MAIN_TARGETS if not ON_ONE_TARGET.search(name)]
+QUICK += [(name, "sm_86") for name in CASES if ON_ONE_TARGET.search(name)] + [
+    ("block_scaled_matmul", "sm_121")
+]
+
+
+@pytest.mark.parametrize(("operation", "device"), QUICK, indirect=["device"])
 def test_the_selected_entry(operation, device):
     dtype, shape = np.dtype(QUICK_DTYPES.get(operation, usual_dtype(operation))), SHAPES[operation][0]
     verify_entry(kernels.select(operation, dtype, shape), dtype, case_for(operation, dtype, shape), device)

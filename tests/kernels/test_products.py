@@ -21,11 +21,11 @@ def test_one_factor_in_float32(operation, dtype, flavour, device):
 
 
 @pytest.mark.parametrize("rows", [1, 40])
-def test_bfloat16_factors_keep_their_sums_in_float32(rows, device):
+def test_bfloat16_factors_keep_their_sums_in_float32(rows, one_device):
     a, b = np.ones((rows, 1032), BF16), np.ones((8, 1032), BF16)
     b[:, 0] = 2**-10
     sums = Out(F32, np.full((rows, 8), 1031 + 2**-10))
-    Case(a, b, sums, transpose_b=True).verify(kernels.matmul, device)
+    Case(a, b, sums, transpose_b=True).verify(kernels.matmul, one_device)
 
 
 def test_a_residual_in_place_on_as_many_rows_as_a_scalar_says(one_device):

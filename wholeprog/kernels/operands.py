@@ -26,7 +26,7 @@ Number: TypeAlias = "int | float | np.number[Any] | Expression"
 MAX_ELEMENTS = 2_000_000_000  # kernels index with `int`, and their loops may step past the end
 
 
-class Call:
+class CatalogCall:
     """The operands of one call, by name. Making one checks their kinds, their sizes and their overlap.
 
     Args:

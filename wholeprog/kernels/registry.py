@@ -15,7 +15,14 @@ from wholeprog.dsl.schedule import Schedule
 from wholeprog.dtypes import BY_SHORT_NAME
 from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import DType
-from wholeprog.kernels.selection import OPERATIONS, Entry, Operation, Request, recorded_requests, setting
+from wholeprog.kernels.selection import (
+    OPERATIONS,
+    CatalogOperation,
+    Entry,
+    KernelRequest,
+    recorded_requests,
+    setting,
+)
 
 _TRAITS = ("transpose_a", "transpose_b", "causal", "mixed")
 
@@ -61,7 +68,7 @@ def candidates(function: Callable[..., Schedule], /, *operands: Any, **options: 
 
 def request_and_candidates(
     function: Callable[..., Schedule], operands: tuple[Any, ...], options: dict[str, Any]
-) -> tuple[Request, dict[str, Schedule]]:
+) -> tuple[KernelRequest, dict[str, Schedule]]:
     name = getattr(function, "__name__", repr(function))
     if name not in OPERATIONS or not callable(function):
         raise PlanError(
@@ -69,7 +76,7 @@ def request_and_candidates(
         )
     if "using" in options:
         raise PlanError("every entry is a candidate, so using= cannot be given")
-    requests: list[Request] = []
+    requests: list[KernelRequest] = []
     with setting(recorded_requests, requests):
         function(*operands, **options)
     request = requests[0]  # the later ones are a pipeline's own
@@ -77,7 +84,7 @@ def request_and_candidates(
     return request, {entry.name: function(*operands, **options, using=entry.name) for entry in able}
 
 
-def find(operation: str) -> Operation:
+def find(operation: str) -> CatalogOperation:
     if isinstance(operation, str) and operation in OPERATIONS:
         return OPERATIONS[operation]
     if operation == "einsum":
@@ -91,7 +98,7 @@ def find(operation: str) -> Operation:
 
 def request_for(
     operation: str, dtype: DTypeLike, shape: int | Iterable[int], traits: Iterable[str] = ()
-) -> Request:
+) -> KernelRequest:
     try:
         sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
     except TypeError:

@@ -30,7 +30,7 @@ from wholeprog.kernels.registry import as_dtype
 from wholeprog.kernels.selection import Entry
 from wholeprog.kernels.variants import EarlierCubin, Variant, fall_back_on, use_cubin, variant_of
 
-_FORMAT = stored.Format("wholeprog kernel archive", version=1)
+_FORMAT = stored.StoredFormat("wholeprog kernel archive", version=1)
 _INDEX = "index.json"
 _MOST_MEMBER_BYTES = 1 << 26  # far above any real member, so that a damaged size cannot exhaust memory
 

@@ -19,7 +19,7 @@ ENOUGH_BLOCKS = 256
 
 
 @dataclass(frozen=True)
-class Request:
+class KernelRequest:
     """All that a choice depends on.
 
     Attributes:
@@ -41,9 +41,11 @@ class Request:
 
 
 # Set while a tuning table is in force: gives the name of a request's winner, if it has one.
-tuned_winner: ContextVar[Callable[[Request], str | None] | None] = ContextVar("tuned_winner", default=None)
+tuned_winner: ContextVar[Callable[[KernelRequest], str | None] | None] = ContextVar(
+    "tuned_winner", default=None
+)
 # Set by those who want to know what a call asks for.
-recorded_requests: ContextVar[list[Request] | None] = ContextVar("recorded_requests", default=None)
+recorded_requests: ContextVar[list[KernelRequest] | None] = ContextVar("recorded_requests", default=None)
 
 
 @contextmanager
@@ -72,30 +74,30 @@ class Entry:
     dtypes: tuple[DType, ...]
     summary: str
     variants: Callable[[DType], Iterable[Variant]] = field(repr=False, compare=False)
-    limit: Callable[[Request], str | None] = field(default=lambda _: None, repr=False, compare=False)
-    suits: Callable[[Request], bool] = field(default=lambda _: True, repr=False, compare=False)
+    limit: Callable[[KernelRequest], str | None] = field(default=lambda _: None, repr=False, compare=False)
+    suits: Callable[[KernelRequest], bool] = field(default=lambda _: True, repr=False, compare=False)
     operation: str = ""
     axes: str = ""
 
-    def refusal(self, request: Request) -> str | None:
+    def refusal(self, request: KernelRequest) -> str | None:
         """Why this entry cannot take the request, or None."""
         return self.limit(request) if request.dtype in self.dtypes else f"it takes {listing(self.dtypes)}"
 
 
-def at_most(axis: str, most: int | Callable[[DType], int]) -> Callable[[Request], str | None]:
+def at_most(axis: str, most: int | Callable[[DType], int]) -> Callable[[KernelRequest], str | None]:
     """The limit of an entry that takes one axis only up to a size."""
 
-    def limit(request: Request) -> str | None:
+    def limit(request: KernelRequest) -> str | None:
         bound = most(request.dtype) if callable(most) else most
         return f"{axis} is {request[axis]:,} and its limit is {bound:,}" if request[axis] > bound else None
 
     return limit
 
 
-OPERATIONS: dict[str, Operation] = {}
+OPERATIONS: dict[str, CatalogOperation] = {}
 
 
-class Operation:
+class CatalogOperation:
     """The entries that compute one thing, in order of preference. Making one registers it."""
 
     def __init__(self, name: str, axes: str, *entries: Entry) -> None:
@@ -104,13 +106,13 @@ class Operation:
         self.entries = {entry.name: replace(entry, operation=name, axes=axes) for entry in entries}
         OPERATIONS[name] = self
 
-    def request(self, dtype: DType, shape: tuple[int, ...], traits: Iterable[str] = ()) -> Request:
+    def request(self, dtype: DType, shape: tuple[int, ...], traits: Iterable[str] = ()) -> KernelRequest:
         axes = self.axes.split()
         if not sum(not axis.startswith("[") for axis in axes) <= len(shape) <= len(axes):
             raise PlanError(f"{self.name}: the shape {shape} does not give its sizes, which are {self.axes}")
         padded = shape + (1,) * (len(axes) - len(shape))
         sizes = {axis.strip("[]"): size for axis, size in zip(axes, padded, strict=True)}
-        return Request(self.name, dtype, sizes, tuple(sorted(traits)))
+        return KernelRequest(self.name, dtype, sizes, tuple(sorted(traits)))
 
     def choose(
         self, dtype: DType, shape: tuple[int, ...], using: str | None, traits: Iterable[str] = ()
@@ -121,7 +123,7 @@ class Operation:
             recorded.append(request)
         return self.select(request, using)[0].name
 
-    def select(self, request: Request, using: str | None = None) -> tuple[Entry, str]:
+    def select(self, request: KernelRequest, using: str | None = None) -> tuple[Entry, str]:
         """The entry that was asked for, else the tuned one, else the first that suits; and which it was."""
         if using is not None:
             if not isinstance(using, str) or using not in self.entries:
@@ -143,7 +145,7 @@ class Operation:
         usable = (entry for entry in self.entries.values() if dtype in entry.dtypes)
         return [variant for entry in usable for variant in entry.variants(dtype)]
 
-    def _refusals(self, request: Request) -> str:
+    def _refusals(self, request: KernelRequest) -> str:
         dtypes = tuple(dict.fromkeys(dtype for entry in self.entries.values() for dtype in entry.dtypes))
         if request.dtype not in dtypes:
             return f"{self.name} takes {listing(dtypes)}"

@@ -19,7 +19,7 @@ _DAMAGE = (ValueError, TypeError, LookupError, EOFError, RuntimeError, zipfile.B
 
 
 @dataclass(frozen=True)
-class Format:
+class StoredFormat:
     """A kind of stored file. `version` is the one that is written. Earlier ones must stay readable."""
 
     name: str

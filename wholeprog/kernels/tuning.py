@@ -16,13 +16,13 @@ from wholeprog.dsl.schedule import Schedule
 from wholeprog.errors import PlanError
 from wholeprog.kernels import stored
 from wholeprog.kernels.registry import request_and_candidates
-from wholeprog.kernels.selection import Request, setting, tuned_winner
+from wholeprog.kernels.selection import KernelRequest, setting, tuned_winner
 from wholeprog.validation import checked_integer
 
 if TYPE_CHECKING:
     from wholeprog.runtime.device import Device
 
-_FORMAT = stored.Format("wholeprog tuning table", version=1)
+_FORMAT = stored.StoredFormat("wholeprog tuning table", version=1)
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Winner:
 _Key = tuple[Fingerprint, str, str, tuple[int, ...], tuple[str, ...]]
 
 
-def _key(device: Fingerprint, request: Request) -> _Key:
+def _key(device: Fingerprint, request: KernelRequest) -> _Key:
     return device, request.operation, request.dtype.name, tuple(request.sizes.values()), request.traits
 
 
@@ -107,7 +107,7 @@ class TuningTable:
         """Inside `with table.applied_to(device):`, calls and `select` take this device's winners."""
         fingerprint = Fingerprint.of(device)
 
-        def winning_entry(request: Request) -> str | None:
+        def winning_entry(request: KernelRequest) -> str | None:
             winner = self._winners.get(_key(fingerprint, request))
             return winner.entry if winner else None
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from wholeprog.cache import cache_key
 from wholeprog.dsl.buffers import View, reads, writes
-from wholeprog.dsl.launches import Grid
+from wholeprog.dsl.launches import Grid, Launchable
 from wholeprog.dsl.module import Kernel, Module, compile, load
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.dtypes import NUMBER_TYPES, cxx_name
@@ -103,7 +103,7 @@ class EarlierCubin:
 
 
 @dataclass(frozen=True)
-class Template:
+class KernelTemplate:
     """A kernel template in one of the .cu files. Arguments are dtypes, numbers, booleans or C++ text."""
 
     file: str
@@ -114,9 +114,9 @@ class Template:
         return Variant(self.file, self.name + listed)
 
     @property
-    def general(self) -> Template:
+    def general(self) -> KernelTemplate:
         """Its sibling with more parameters. This one's cannot change, as it has been released."""
-        return Template(self.file, f"{self.name}_general")
+        return KernelTemplate(self.file, f"{self.name}_general")
 
     def each(self, *choices: object) -> list[Variant]:
         """The variants for every combination. A list or tuple gives the choices for one argument."""
@@ -125,7 +125,7 @@ class Template:
 
 
 _kernels: dict[Variant, Kernel] = {}
-_variants: dict[Kernel, Variant] = {}
+_variants: dict[Launchable, Variant] = {}
 _saved_cubins: dict[Variant, dict[Target, bytes]] = {}
 _earlier_cubins: dict[Variant, dict[Target, EarlierCubin]] = {}
 
@@ -142,7 +142,7 @@ def fall_back_on(variant: Variant, target: Target, earlier: EarlierCubin) -> Non
     _kernels.pop(variant, None)
 
 
-def variant_of(kernel: Kernel) -> Variant | None:
+def variant_of(kernel: Launchable) -> Variant | None:
     """None for a kernel that is not the catalog's."""
     return _variants.get(kernel)
 

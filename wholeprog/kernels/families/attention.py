@@ -9,14 +9,14 @@ from wholeprog.encoding.targets import round_up
 from wholeprog.kernels.dtypes import F16, F64, FLOATS, HALVES, PACK_BYTES, DType, wide, widths
 from wholeprog.kernels.families.attention_operands import AttentionCall, checked_attention
 from wholeprog.kernels.operands import Number
-from wholeprog.kernels.selection import ENOUGH_BLOCKS, Entry, Operation, Request, at_most
+from wholeprog.kernels.selection import ENOUGH_BLOCKS, CatalogOperation, Entry, KernelRequest, at_most
 from wholeprog.kernels.strided import Strided
-from wholeprog.kernels.variants import Template, Variant, blocks
+from wholeprog.kernels.variants import KernelTemplate, Variant, blocks
 
-_ROWS = Template("attention_rows.cu", "attention_rows")
-_MERGE = Template("attention_rows.cu", "attention_merge")
-_TILED = Template("attention_tiled.cu", "attention_tiled")
-_TENSOR = Template("attention_tensor.cu", "attention_tensor")
+_ROWS = KernelTemplate("attention_rows.cu", "attention_rows")
+_MERGE = KernelTemplate("attention_rows.cu", "attention_merge")
+_TILED = KernelTemplate("attention_tiled.cu", "attention_tiled")
+_TENSOR = KernelTemplate("attention_tensor.cu", "attention_tensor")
 
 BLOCK_THREADS = 128
 QUAD = 4
@@ -69,16 +69,16 @@ def _row_variants(dtype: DType) -> list[Variant]:
     ]
 
 
-def _many_queries(request: Request) -> bool:
+def _many_queries(request: KernelRequest) -> bool:
     return request["queries"] > _FEW_QUERIES
 
 
-def _worth_splitting(request: Request) -> bool:
+def _worth_splitting(request: KernelRequest) -> bool:
     return request["heads"] * request["queries"] < ENOUGH_BLOCKS // 2 and request["keys"] > 4 * _LEAST_PIECE
 
 
 _ANY_DEPTH = at_most("depth", _DEPTHS[-1])
-_ATTENTION = Operation(
+_ATTENTION = CatalogOperation(
     "attention",
     "heads queries keys depth",
     Entry(
@@ -184,6 +184,7 @@ def _by_rows(checked: AttentionCall, entry: str) -> Schedule:
     used = checked.all_heads * checked.queries
 
     def over_keys(partials: View | None, piece_length: int, grid: Grid) -> Schedule:
+        arguments: tuple[object, ...]
         if checked.plain:
             kernel, arguments = _ROWS(*choices), (q, k, v, out, partials, checked.problem, *checked.numbers)
         else:

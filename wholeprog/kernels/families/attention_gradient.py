@@ -18,12 +18,12 @@ from wholeprog.kernels.families.attention import (
 from wholeprog.kernels.families.attention_operands import STRIDES, checked_attention
 from wholeprog.kernels.families.elementwise import FILL, fill
 from wholeprog.kernels.operands import Number, record
-from wholeprog.kernels.selection import Entry, Operation, at_most
+from wholeprog.kernels.selection import CatalogOperation, Entry, at_most
 from wholeprog.kernels.strided import Strided
-from wholeprog.kernels.variants import Template, Variant, blocks
+from wholeprog.kernels.variants import KernelTemplate, Variant, blocks
 
-_BY_QUERIES = Template("attention_gradient.cu", "attention_query_gradient")
-_BY_KEYS = Template("attention_gradient.cu", "attention_key_gradient")
+_BY_QUERIES = KernelTemplate("attention_gradient.cu", "attention_query_gradient")
+_BY_KEYS = KernelTemplate("attention_gradient.cu", "attention_key_gradient")
 
 _GRADIENTS = ("out_gradient", "q_gradient", "k_gradient", "v_gradient")
 _GRADIENT_LAYOUT = np.dtype([(name, STRIDES) for name in _GRADIENTS])
@@ -45,7 +45,7 @@ def _variants(dtype: DType) -> list[Variant]:
     return [*kernels, *FILL.variants(dtype), *FILL.variants(wide(dtype))]
 
 
-_ATTENTION_GRADIENT = Operation(
+_ATTENTION_GRADIENT = CatalogOperation(
     "attention_gradient",
     "heads queries keys depth",
     Entry(
@@ -110,7 +110,7 @@ def attention_gradient(
         wide(dtype), (checked.all_heads, sizes["queries"], _STATISTICS), "attention_statistics"
     )
 
-    def over(template: Template, heads: int, tokens: int, *arguments: View | None) -> Schedule:
+    def over(template: KernelTemplate, heads: int, tokens: int, *arguments: View | None) -> Schedule:
         if not heads * tokens:
             return checked.call.nothing()
         return template(*choices).launch(

@@ -12,7 +12,7 @@ import numpy as np
 from wholeprog.dsl.arguments import Struct, struct
 from wholeprog.dsl.buffers import View
 from wholeprog.kernels.dtypes import BOOL, I32, I64, DType, wide, with_wide
-from wholeprog.kernels.operands import Call, Number, number_or_view, record, width_for
+from wholeprog.kernels.operands import CatalogCall, Number, number_or_view, record, width_for
 from wholeprog.kernels.strided import Strided, effective_strides
 from wholeprog.plan.expressions import Expression
 
@@ -54,7 +54,7 @@ class AttentionCall:
             memory.
     """
 
-    call: Call
+    call: CatalogCall
     dtype: DType
     sizes: dict[str, int]
     strides: dict[str, list[int]]
@@ -105,7 +105,7 @@ def checked_attention(
     stored_length = length if isinstance(length, View) else None
     offset, stored_offset = number_or_view(offset)
     operands = {**reads, **writes}
-    call = Call(
+    call = CatalogCall(
         operation,
         {**reads, "length": stored_length, "offset": stored_offset},
         writes,
@@ -164,7 +164,7 @@ def checked_attention(
     return AttentionCall(call, dtype, sizes, strides, (scale, length, offset), used, problem, layout, plain)
 
 
-def _sizes(call: Call, names: list[str], heads_first: bool) -> dict[str, int]:
+def _sizes(call: CatalogCall, names: list[str], heads_first: bool) -> dict[str, int]:
     def pattern(heads: str, tokens: str, depth: str) -> str:
         leading = f"*batch {heads} {tokens}" if heads_first else f"*batch {tokens} {heads}"
         return f"{leading if len(call.shapes['q']) > 2 else tokens} {depth}"
@@ -178,7 +178,7 @@ def _sizes(call: Call, names: list[str], heads_first: bool) -> dict[str, int]:
     return sizes
 
 
-def _token_strides(call: Call, name: str, operand: Operand, heads_first: bool) -> list[int]:
+def _token_strides(call: CatalogCall, name: str, operand: Operand, heads_first: bool) -> list[int]:
     """Along the batch's axes, the heads, the tokens and the depth."""
     *leading, along_depth = effective_strides(operand)
     if along_depth != 1 and operand.shape[-1] > 1:
@@ -188,7 +188,7 @@ def _token_strides(call: Call, name: str, operand: Operand, heads_first: bool) -
     return [*leading, 1] if heads_first else [*leading[:-2], leading[-1], leading[-2], 1]
 
 
-def _broadcast_strides(call: Call, name: str, operand: Operand, scores: tuple[int, ...]) -> list[int]:
+def _broadcast_strides(call: CatalogCall, name: str, operand: Operand, scores: tuple[int, ...]) -> list[int]:
     missing = len(scores) - len(operand.shape)
     if missing < 0 or any(
         own not in (1, wanted) for own, wanted in zip(operand.shape, scores[missing:], strict=True)
@@ -198,7 +198,7 @@ def _broadcast_strides(call: Call, name: str, operand: Operand, scores: tuple[in
 
 
 def _with_two_batch_axes(
-    call: Call, batch: tuple[int, ...], strides: dict[str, list[int]]
+    call: CatalogCall, batch: tuple[int, ...], strides: dict[str, list[int]]
 ) -> tuple[int, dict[str, list[int]]]:
     """The extent of the inner one, and the strides. Axes merge where every operand steps evenly over them."""
     merged: list[tuple[int, list[int]]] = []  # from the innermost out: an extent, and each operand's stride
@@ -216,7 +216,7 @@ def _with_two_batch_axes(
     return extent, {name: [outer[at], inner[at], *own[-3:]] for at, (name, own) in enumerate(strides.items())}
 
 
-def _stored_integers(call: Call, name: str, batch: tuple[int, ...]) -> tuple[int, int]:
+def _stored_integers(call: CatalogCall, name: str, batch: tuple[int, ...]) -> tuple[int, int]:
     """StoredIntegers in attention.cuh."""
     if name not in call.views:
         return 0, 0

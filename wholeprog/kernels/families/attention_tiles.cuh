@@ -20,7 +20,7 @@ INLINE int own_row() { return threadIdx.x / LANES * QUAD; }
 template <int WIDTH, class T, int ROWS, int PITCH>
 INLINE void fill_tile(Wide<T> (&tile)[ROWS][PITCH], Rows<const T> source, int first, int rows, int columns) {
     constexpr int RUN = WIDTH > 1 ? FULL_PACK<Wide<T>> : 1, ACROSS = (PITCH - FULL_PACK<Wide<T>>) / RUN;
-#pragma unroll 4
+#pragma unroll(sizeof(T) == 8 ? 2 : 4)  // doubles have no registers to spare
     for (int done = 0; done < ROWS * ACROSS; done += THREADS) {
         const int row = (done + threadIdx.x) / ACROSS, column = (done + threadIdx.x) % ACROSS * RUN;
         const int available = first + row < rows ? columns : 0;

@@ -9,10 +9,10 @@ from wholeprog.kernels.dtypes import BF16, HALVES, U8, DType, widths
 from wholeprog.kernels.families.epilogue import call_with_residual, with_epilogue
 from wholeprog.kernels.families.matmul import PRODUCT, TILINGS
 from wholeprog.kernels.operands import Number, raw, record, width_for
-from wholeprog.kernels.selection import Entry, Operation
-from wholeprog.kernels.variants import Template, Variant
+from wholeprog.kernels.selection import CatalogOperation, Entry
+from wholeprog.kernels.variants import KernelTemplate, Variant
 
-_SCALED = Template("matmul_scaled.cu", "matmul_scaled")
+_SCALED = KernelTemplate("matmul_scaled.cu", "matmul_scaled")
 
 E4M3, E5M2, E8M0 = (BY_SHORT_NAME[name].dtype for name in ("e4m3", "e5m2", "e8m0"))
 _ELEMENTS = (E4M3, E5M2, U8)  # in the order of the enum in matmul_scaled.cu; a uint8 holds two e2m1
@@ -49,7 +49,7 @@ def _entry(name: str) -> Entry:
     return Entry(name, _ELEMENTS, summary, variants, suits=TILINGS[name].suits)
 
 
-_BLOCK_SCALED_MATMUL = Operation(
+_BLOCK_SCALED_MATMUL = CatalogOperation(
     "block_scaled_matmul", "m n k", _entry("tensor_128x128"), _entry("tensor_64x64")
 )
 

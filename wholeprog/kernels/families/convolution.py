@@ -21,14 +21,14 @@ from wholeprog.kernels.dtypes import FLOATS, HALVES, DType, wide, with_wide
 from wholeprog.kernels.families.epilogue import activation_code, call_with_residual
 from wholeprog.kernels.families.matvec import VECMAT_FINISH
 from wholeprog.kernels.families.windows import MOST_AXES, Padding, PerAxis, Sliding, slidings, spatial_axes
-from wholeprog.kernels.operands import MAX_ELEMENTS, Call, Number, record
-from wholeprog.kernels.selection import ENOUGH_BLOCKS, Entry, Operation, Request
+from wholeprog.kernels.operands import MAX_ELEMENTS, CatalogCall, Number, record
+from wholeprog.kernels.selection import ENOUGH_BLOCKS, CatalogOperation, Entry, KernelRequest
 from wholeprog.kernels.strided import strides_of
-from wholeprog.kernels.variants import Template, Variant, blocks
+from wholeprog.kernels.variants import KernelTemplate, Variant, blocks
 
-_TILED = Template("convolution.cu", "convolution_tiled")
-_DIRECT = Template("convolution.cu", "convolution_direct")
-_DIRECT_ALONG_K = Template("convolution.cu", "convolution_direct_along_k")
+_TILED = KernelTemplate("convolution.cu", "convolution_tiled")
+_DIRECT = KernelTemplate("convolution.cu", "convolution_direct")
+_DIRECT_ALONG_K = KernelTemplate("convolution.cu", "convolution_direct_along_k")
 
 _INDICES = np.dtype(
     [
@@ -67,13 +67,13 @@ def _kernel(entry: str, dtype: DType, axes: int, along_k: bool) -> Variant:
     return _TILED(dtype, dimensions, _TILE_ROWS[entry], along_k)
 
 
-def _operation(name: str, along_k: bool = False) -> Operation:
+def _operation(name: str, along_k: bool = False) -> CatalogOperation:
     def entry(entry_name: str, rows: int) -> Entry:
         def variants(dtype: DType) -> list[Variant]:
             kernels = [_kernel(entry_name, dtype, axes, along_k) for axes in (2, MOST_AXES)]
             return kernels + [VECMAT_FINISH(dtype)] * along_k
 
-        def suits(request: Request) -> bool:
+        def suits(request: KernelRequest) -> bool:
             if entry_name == "direct":
                 return request["m"] <= _FEW_ROWS
             tiles = blocks(request["m"], rows) * blocks(request["n"], _TILE_COLUMNS) * request["groups"]
@@ -86,7 +86,7 @@ def _operation(name: str, along_k: bool = False) -> Operation:
         }[entry_name.partition("_")[0]]
         return Entry(entry_name, dtypes, summary, variants, suits=suits)
 
-    return Operation(name, "m n k [groups]", *map(entry, _TILE_ROWS, _TILE_ROWS.values()))
+    return CatalogOperation(name, "m n k [groups]", *map(entry, _TILE_ROWS, _TILE_ROWS.values()))
 
 
 _CONVOLUTION = _operation("convolution")
@@ -154,7 +154,7 @@ def convolution_input_gradient(
     using: str | None = None,
 ) -> Schedule:
     """The gradient of the input of `convolution`, from that of its result. The options are that call's."""
-    call = Call("convolution_input_gradient", {"gradient": gradient, "weight": weight}, {"out": out})
+    call = CatalogCall("convolution_input_gradient", {"gradient": gradient, "weight": weight}, {"out": out})
     geometry = _geometry(call, "out", "weight", "gradient", stride, padding, dilation, groups, transposed)
     product = geometry.to_features() if transposed else geometry.to_image()
     return _multiplied(_INPUT_GRADIENT, call, product, weight, gradient, using)
@@ -173,7 +173,7 @@ def convolution_weight_gradient(
     using: str | None = None,
 ) -> Schedule:
     """The gradient of the weight of `convolution`, from that of its result. The options are that call's."""
-    call = Call("convolution_weight_gradient", {"x": x, "gradient": gradient}, {"out": out})
+    call = CatalogCall("convolution_weight_gradient", {"x": x, "gradient": gradient}, {"out": out})
     geometry = _geometry(call, "x", "out", "gradient", stride, padding, dilation, groups, transposed)
     features, image = (x, gradient) if transposed else (gradient, x)
     return _multiplied(_WEIGHT_GRADIENT, call, geometry.to_weights(), features, image, using)
@@ -278,7 +278,7 @@ class _Geometry:
 
 
 def _geometry(
-    call: Call,
+    call: CatalogCall,
     source: str,
     weight: str,
     result: str,
@@ -331,8 +331,8 @@ def _transposed_extent(window: Sliding, positions: int, given: int) -> int:
 
 
 def _multiplied(
-    operation: Operation,
-    call: Call,
+    operation: CatalogOperation,
+    call: CatalogCall,
     product: _Product,
     dense: View,
     image: View,

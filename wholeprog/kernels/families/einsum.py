@@ -22,7 +22,7 @@ from wholeprog.kernels.families.elementwise import multiply, outer
 from wholeprog.kernels.families.matmul import batched_matmul, matmul
 from wholeprog.kernels.families.matvec import matvec, vecmat
 from wholeprog.kernels.families.transpose import copy_with_strides
-from wholeprog.kernels.operands import Call
+from wholeprog.kernels.operands import CatalogCall
 from wholeprog.kernels.strided import strides_of
 
 _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
@@ -35,7 +35,7 @@ def einsum(subscripts: str, *views: View) -> Schedule:
     More than two operands are contracted from left to right. Axes of one element are not broadcast.
     """
     inputs = {f"operand {position}": view for position, view in enumerate(views[:-1])}
-    call = Call("einsum", inputs, {"out": views[-1] if views else None})
+    call = CatalogCall("einsum", inputs, {"out": views[-1] if views else None})
     terms, result = parse_subscripts(subscripts, [view.shape for view in inputs.values()])
     call.dtype()
     call.dtype_among(NUMBERS, "out")
@@ -88,7 +88,7 @@ def parse_subscripts(subscripts: str, shapes: Sequence[tuple[int, ...]]) -> tupl
     return spelled, result
 
 
-def _sizes(call: Call, terms: dict[str, str]) -> dict[str, int]:
+def _sizes(call: CatalogCall, terms: dict[str, str]) -> dict[str, int]:
     sources: dict[str, tuple[int, str]] = {}
     for name, indices in terms.items():
         for index, extent in zip(indices, call.views[name].shape, strict=True):
@@ -115,7 +115,7 @@ class _Term:
 
 @dataclass(frozen=True)
 class _Builder:
-    call: Call
+    call: CatalogCall
     sizes: dict[str, int]
     steps: list[Schedule]
 

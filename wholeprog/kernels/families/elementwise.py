@@ -7,14 +7,14 @@ from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.kernels.dtypes import FLOATS, INDICES, NUMBERS, U8, widths, wrapping
 from wholeprog.kernels.families.epilogue import ACTIVATIONS, activation_code
-from wholeprog.kernels.operands import Call, Number, width_for
-from wholeprog.kernels.selection import ENOUGH_BLOCKS, OPERATIONS, Entry, Operation
-from wholeprog.kernels.variants import THREADS, Template, blocks
+from wholeprog.kernels.operands import CatalogCall, Number, width_for
+from wholeprog.kernels.selection import ENOUGH_BLOCKS, OPERATIONS, CatalogOperation, Entry
+from wholeprog.kernels.variants import THREADS, KernelTemplate, blocks
 
-_MAP = Template("elementwise.cu", "map")
-_FILL = Template("elementwise.cu", "fill")
-_ADD_BIAS = Template("elementwise.cu", "add_bias")
-_OUTER = Template("elementwise.cu", "outer")
+_MAP = KernelTemplate("elementwise.cu", "map")
+_FILL = KernelTemplate("elementwise.cu", "fill")
+_ADD_BIAS = KernelTemplate("elementwise.cu", "add_bias")
+_OUTER = KernelTemplate("elementwise.cu", "outer")
 
 _SUMMARY = "16 bytes a thread where aligned"
 _FILLED = (*FLOATS, *INDICES, U8)
@@ -41,14 +41,16 @@ _FUNCTORS = {
 def _register_map(name: str) -> None:
     dtypes = NUMBERS if name in ("add", "multiply") else FLOATS
     entry = Entry("packed", dtypes, _SUMMARY, lambda t: _MAP.each(wrapping(t), _FUNCTORS[name], widths(t)))
-    Operation(name, "size", entry)
+    CatalogOperation(name, "size", entry)
 
 
 for _name in _FUNCTORS:
     _register_map(_name)
 
-FILL = Operation("fill", "size", Entry("packed", _FILLED, _SUMMARY, lambda t: _FILL.each(t, widths(t))))
-_BIAS_ACTIVATION = Operation(
+FILL = CatalogOperation(
+    "fill", "size", Entry("packed", _FILLED, _SUMMARY, lambda t: _FILL.each(t, widths(t)))
+)
+_BIAS_ACTIVATION = CatalogOperation(
     "bias_activation",
     "rows columns",
     Entry(
@@ -58,7 +60,7 @@ _BIAS_ACTIVATION = Operation(
         lambda t: _ADD_BIAS.each(wrapping(t), list(range(len(ACTIVATIONS))) if t in FLOATS else 0, widths(t)),
     ),
 )
-OUTER = Operation(
+OUTER = CatalogOperation(
     "outer",
     "m n",
     Entry("packed", NUMBERS, "a warp writes 32 rows", lambda t: _OUTER.each(wrapping(t), widths(t))),
@@ -127,7 +129,7 @@ def _map(
     using: str | None,
     approximate: bool = False,
 ) -> Schedule:
-    call = Call(name, inputs, {"out": out}, in_place=in_place)
+    call = CatalogCall(name, inputs, {"out": out}, in_place=in_place)
     call.flags(approximate=approximate)
     dtype = call.dtype()
     call.match(**dict.fromkeys(call.views, "*shape"))
@@ -142,7 +144,7 @@ def _map(
 
 def fill(out: View, value: Number = 0, *, using: str | None = None) -> Schedule:
     """Set every element. A Scalar for a float16 output is a float32."""
-    call = Call("fill", {}, {"out": out})
+    call = CatalogCall("fill", {}, {"out": out})
     FILL.choose(out.dtype, (out.size,), using)
     call.number("value", value, out.dtype)
     if not out.size:
@@ -161,7 +163,7 @@ def bias_activation(
     using: str | None = None,
 ) -> Schedule:
     """out = activation(x + bias), with one bias for each element of the last axis."""
-    call = Call("bias_activation", {"x": x, "bias": bias}, {"out": out}, in_place=in_place)
+    call = CatalogCall("bias_activation", {"x": x, "bias": bias}, {"out": out}, in_place=in_place)
     dtype = call.dtype()
     rows, columns = call.match(x="*rows columns", bias="columns", out="*rows columns").values()
     _BIAS_ACTIVATION.choose(dtype, (rows, columns), using)
@@ -177,7 +179,7 @@ def bias_activation(
 
 def outer(a: View, b: View, out: View, *, using: str | None = None) -> Schedule:
     """out[i, j] = a[i] * b[j]."""
-    call = Call("outer", {"a": a, "b": b}, {"out": out})
+    call = CatalogCall("outer", {"a": a, "b": b}, {"out": out})
     dtype = call.dtype()
     m, n = call.match(a="m", b="n", out="m n").values()
     OUTER.choose(dtype, (m, n), using)

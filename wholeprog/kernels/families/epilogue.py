@@ -10,7 +10,7 @@ import numpy as np
 
 from wholeprog.dsl.buffers import View
 from wholeprog.kernels.dtypes import F32, FLOATS, HALVES, DType, wide, with_wide, wrapping
-from wholeprog.kernels.operands import Call, Number, record
+from wholeprog.kernels.operands import CatalogCall, Number, record
 
 # In the order of the enum in activation.cuh. The first release's plain kernels know only the first five.
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu", "relu6", "sigmoid", "tanh", "hardswish")
@@ -19,7 +19,7 @@ _TYPED_APART = ("bias", "residual", "out")
 _OPTIONS = np.dtype([("activation", "i4"), *((name, "i4") for name in _TYPED_APART)])
 
 
-def activation_code(call: Call, activation: str | None, dtype: DType) -> int:
+def activation_code(call: CatalogCall, activation: str | None, dtype: DType) -> int:
     code = call.among("activation", activation, ACTIVATIONS)
     if code and dtype not in FLOATS:
         call.refuse(f"the activation {activation!r} needs floating-point operands, not {dtype}")
@@ -33,11 +33,11 @@ def call_with_residual(
     residual: View | None,
     out: View,
     in_place: bool,
-) -> Call:
+) -> CatalogCall:
     """A call in which only the residual may be the output, since each of its elements is read just once."""
-    Call(operation, {**factors, **vectors}, {"out": out}, optional=vectors)
+    CatalogCall(operation, {**factors, **vectors}, {"out": out}, optional=vectors)
     reads = {**factors, **vectors, "residual": residual}
-    call = Call(operation, reads, {"out": out}, optional=[*vectors, "residual"], in_place=in_place)
+    call = CatalogCall(operation, reads, {"out": out}, optional=[*vectors, "residual"], in_place=in_place)
     call.shaped("residual", out.shape)
     return call
 
@@ -57,7 +57,7 @@ class ProductCall:
         plain: whether it needs only a PlainEpilogue, as epilogue.cuh has it.
     """
 
-    call: Call
+    call: CatalogCall
     dtype: DType
     mixed: bool
     plain: bool
@@ -91,7 +91,9 @@ def checked_product(
     return with_epilogue(call, dtype, activation, scale)
 
 
-def with_epilogue(call: Call, dtype: DType, activation: str | None, scale: Number | None) -> ProductCall:
+def with_epilogue(
+    call: CatalogCall, dtype: DType, activation: str | None, scale: Number | None
+) -> ProductCall:
     call.dtype_among(with_wide(dtype), *_TYPED_APART)
     code = activation_code(call, activation, dtype)
     if scale is not None:

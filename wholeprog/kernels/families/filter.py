@@ -7,18 +7,18 @@ from wholeprog.dsl.schedule import Schedule
 from wholeprog.kernels.dtypes import I32, INTEGERS, NUMBERS, U32
 from wholeprog.kernels.families.elementwise import FILL
 from wholeprog.kernels.families.scan import with_lookback
-from wholeprog.kernels.operands import Call, Number
-from wholeprog.kernels.selection import Entry, Operation
-from wholeprog.kernels.variants import Template, blocks
+from wholeprog.kernels.operands import CatalogCall, Number
+from wholeprog.kernels.selection import CatalogOperation, Entry
+from wholeprog.kernels.variants import KernelTemplate, blocks
 
-_FILTER = Template("filter.cu", "filter")
+_FILTER = KernelTemplate("filter.cu", "filter")
 _TILE = 4096
 
 _LOOKBACK = Entry(
     "lookback", NUMBERS, "tiles of 4,096 in one pass", lambda t: [_FILTER(t), *FILL.variants(U32)]
 )
-_NONZERO = Operation("filter_nonzero", "size", _LOOKBACK)
-_GREATER = Operation("filter_greater", "size", _LOOKBACK)
+_NONZERO = CatalogOperation("filter_nonzero", "size", _LOOKBACK)
+_GREATER = CatalogOperation("filter_greater", "size", _LOOKBACK)
 
 
 def filter_nonzero(
@@ -42,7 +42,7 @@ def filter_greater(
 
 
 def _filter(
-    operation: Operation,
+    operation: CatalogOperation,
     x: View,
     threshold: Number,
     out: View,
@@ -50,7 +50,7 @@ def _filter(
     indices: View | None,
     using: str | None,
 ) -> Schedule:
-    call = Call(
+    call = CatalogCall(
         operation.name, {"x": x}, {"out": out, "count": count, "indices": indices}, optional=["indices"]
     )
     call.dtype_among(INTEGERS, "count", "indices")

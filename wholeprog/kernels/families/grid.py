@@ -14,13 +14,13 @@ from wholeprog.kernels.families.histogram import HISTOGRAM, histogram
 from wholeprog.kernels.families.indexing import gather
 from wholeprog.kernels.families.scan import prefix_sum
 from wholeprog.kernels.families.sort import sorted_by
-from wholeprog.kernels.operands import MAX_ELEMENTS, Call, Number, record
-from wholeprog.kernels.selection import OPERATIONS, Entry, Operation
-from wholeprog.kernels.variants import Template, Variant, blocks
+from wholeprog.kernels.operands import MAX_ELEMENTS, CatalogCall, Number, record
+from wholeprog.kernels.selection import OPERATIONS, CatalogOperation, Entry
+from wholeprog.kernels.variants import KernelTemplate, Variant, blocks
 from wholeprog.plan.values import converted
 
-_FIND_CELLS = Template("grid.cu", "find_cells")
-_COUNT_NEIGHBOURS = Template("grid.cu", "count_neighbours")
+_FIND_CELLS = KernelTemplate("grid.cu", "find_cells")
+_COUNT_NEIGHBOURS = KernelTemplate("grid.cu", "count_neighbours")
 
 
 def _variants(dtype: DType) -> list[Variant]:
@@ -32,7 +32,7 @@ def _variants(dtype: DType) -> list[Variant]:
     return [_FIND_CELLS(dtype), *parts, _COUNT_NEIGHBOURS(dtype)]
 
 
-_UNIFORM_GRID = Operation(
+_UNIFORM_GRID = CatalogOperation(
     "uniform_grid",
     "points cells",
     Entry("sorted", (F32, F64), "histogram, prefix sum and sort by cell", _variants),
@@ -59,7 +59,7 @@ def uniform_grid(
         neighbours: gets, for each point, how many others lie within `radius` (by default `cell_size`).
     """
     writes = {"starts": starts, "order": order, "neighbours": neighbours}
-    call = Call("uniform_grid", {"points": points}, writes, optional=["neighbours"])
+    call = CatalogCall("uniform_grid", {"points": points}, writes, optional=["neighbours"])
     call.dtype_among(INTEGERS, *writes)
     count = call.match(points="points coordinates", order="points", neighbours="points")["points"]
     call.shaped("points", (count, 2))
@@ -75,7 +75,7 @@ def uniform_grid(
     counted = histogram(cell_of, counts) + prefix_sum(counts, starts.view(U32), exclusive=True)
     if not count:
         return counted + call.nothing()
-    sorting = Call("argsort", {"keys": cell_of}, {"out": order})
+    sorting = CatalogCall("argsort", {"keys": cell_of}, {"out": order})
     built = (
         _FIND_CELLS(points.dtype).launch(points, cell_of, count, grid, grid=blocks(count))
         + counted
@@ -91,7 +91,7 @@ def uniform_grid(
 
 
 def _layout(
-    call: Call, dtype: DType, origin: tuple[float, float], cell_size: float, cells: tuple[int, int]
+    call: CatalogCall, dtype: DType, origin: tuple[float, float], cell_size: float, cells: tuple[int, int]
 ) -> bytes:
     if not isinstance(cell_size, Real):
         call.refuse(f"cell_size is {cell_size!r:.60}; it must be a constant number")

@@ -12,12 +12,12 @@ from wholeprog.dsl.schedule import Schedule
 from wholeprog.kernels.dtypes import F32, F64, FLOATS, INDICES, INTEGERS, U8, U32, DType, listing, wide
 from wholeprog.kernels.families.elementwise import FILL, fill
 from wholeprog.kernels.families.indexing import BINS_BYTES, block_share
-from wholeprog.kernels.operands import Call, Number, listed, number_or_view, record
-from wholeprog.kernels.selection import Entry, Operation, at_most
-from wholeprog.kernels.variants import THREADS, Template, Variant, blocks
+from wholeprog.kernels.operands import CatalogCall, Number, listed, number_or_view, record
+from wholeprog.kernels.selection import CatalogOperation, Entry, at_most
+from wholeprog.kernels.variants import THREADS, KernelTemplate, Variant, blocks
 from wholeprog.plan.expressions import Expression, Scalar
 
-_COUNT = Template("histogram.cu", "histogram")
+_COUNT = KernelTemplate("histogram.cu", "histogram")
 
 _RANGE = np.dtype([(name, "f8") for name in ("low", "high", "step", "bins_a_unit", "margin")])
 _VALUES = (*FLOATS, *INDICES, U8)
@@ -34,7 +34,7 @@ def _variants(dtype: DType, private: bool) -> list[Variant]:
     return [*constant, *_COUNT.general.each(dtype, _limit_dtypes(dtype), private), *FILL.variants(U32)]
 
 
-HISTOGRAM = Operation(
+HISTOGRAM = CatalogOperation(
     "histogram",
     "size bins",
     Entry(
@@ -72,10 +72,11 @@ def histogram(
     varies = len(limits) == 2 and any(isinstance(limit, View | Expression) for limit in limits)
     numbers, stored = zip(*map(number_or_view, limits if varies else (0, 0)), strict=True)
     reads = {"values": values, "low": stored[0], "high": stored[1]}
-    call = Call("histogram", reads, {"out": out}, optional=["low", "high"])
+    call = CatalogCall("histogram", reads, {"out": out}, optional=["low", "high"])
     call.dtype_among(INTEGERS, "out")
     bins, dtype = call.match(out="bins")["bins"], call.dtype(*reads)
     private = HISTOGRAM.choose(dtype, (values.size, bins), using) == "shared_bins"
+    choices: tuple[object, ...]
     if varies:
         for name in ("low", "high"):
             call.shaped(name, (), squeeze=True)
@@ -102,7 +103,7 @@ def histogram(
     )
 
 
-def _limit_dtype(call: Call, dtype: DType, numbers: tuple[Number, ...]) -> DType:
+def _limit_dtype(call: CatalogCall, dtype: DType, numbers: tuple[Number, ...]) -> DType:
     found = next((each.dtype for each in numbers if isinstance(each, Scalar)), F64)
     if found not in _limit_dtypes(dtype):
         call.refuse(f"range has a Scalar of {found}; it must be one of {listing(_limit_dtypes(dtype))}")
@@ -117,11 +118,11 @@ def _edge_dtype(dtype: DType) -> DType:
 
 def _precision(dtype: DType) -> tuple[float, float]:
     """How far rounding may move a value, relative to its size, and the least size for which that holds."""
-    limits = ml_dtypes.finfo(_edge_dtype(dtype))
+    limits = ml_dtypes.finfo(_edge_dtype(dtype))  # type: ignore[no-untyped-call]
     return _ROUNDINGS * float(limits.eps), float(limits.smallest_normal)
 
 
-def _equal_bins(call: Call, dtype: DType, bounds: object, bins: int) -> bytes:
+def _equal_bins(call: CatalogCall, dtype: DType, bounds: object, bins: int) -> bytes:
     low, high = call.pair("range", bounds)
     for bound in (low, high):
         call.number("range", bound, F64)

@@ -10,13 +10,13 @@ from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import KIB, WARP_SIZE
 from wholeprog.kernels.dtypes import NUMBERS, U8, U32, DType, wide, wrapping
-from wholeprog.kernels.operands import MAX_ELEMENTS, Call, record
-from wholeprog.kernels.selection import ENOUGH_BLOCKS, Entry, Operation, Request
-from wholeprog.kernels.variants import THREADS, Template, Variant, blocks
+from wholeprog.kernels.operands import MAX_ELEMENTS, CatalogCall, record
+from wholeprog.kernels.selection import ENOUGH_BLOCKS, CatalogOperation, Entry, KernelRequest
+from wholeprog.kernels.variants import THREADS, KernelTemplate, Variant, blocks
 
-_WEIGH = Template("images.cu", "stencil")
-_BOX_BLUR = Template("images.cu", "box_blur")(U32)
-_BILINEAR = Template("images.cu", "resize_bilinear")(U32)
+_WEIGH = KernelTemplate("images.cu", "stencil")
+_BOX_BLUR = KernelTemplate("images.cu", "box_blur")(U32)
+_BILINEAR = KernelTemplate("images.cu", "resize_bilinear")(U32)
 
 _BORDERS = ("nearest", "constant", "wrap", "reflect")  # in the order of the enum in images.cu
 _WINDOW = np.dtype([(name, "i4") for name in ("height", "width", "rows", "columns", "tile_height", "border")])
@@ -27,7 +27,7 @@ _CHANNELS = 4
 _TILES = {"line": (1, THREADS), "tall": (64, WARP_SIZE), "short": (16, WARP_SIZE)}
 
 
-def _shared_bytes(request: Request, entry: str) -> int:
+def _shared_bytes(request: KernelRequest, entry: str) -> int:
     height, along = _TILES[entry]
     pitch = _ACROSS * along + request["columns"] - 1
     cells = (height + request["rows"] - 1) * pitch
@@ -36,16 +36,16 @@ def _shared_bytes(request: Request, entry: str) -> int:
     return (cells + request["rows"] * request["columns"]) * wide(request.dtype).itemsize
 
 
-def _tiles(request: Request, entry: str) -> int:
+def _tiles(request: KernelRequest, entry: str) -> int:
     height, along = _TILES[entry]
     return request["batch"] * blocks(request["height"], height) * blocks(request["width"], _ACROSS * along)
 
 
 def _windowed(
     name: str, dtypes: tuple[DType, ...], variants: Callable[[DType], list[Variant]], *names: str
-) -> Operation:
+) -> CatalogOperation:
     def entry(entry_name: str) -> Entry:
-        def limit(request: Request) -> str | None:
+        def limit(request: KernelRequest) -> str | None:
             size = _shared_bytes(request, entry_name)
             return (
                 f"its tile needs {size:,} bytes and the limit is {_SHARED_BYTES:,}"
@@ -53,7 +53,7 @@ def _windowed(
                 else None
             )
 
-        def suits(request: Request) -> bool:
+        def suits(request: KernelRequest) -> bool:
             if entry_name == "line":
                 return request["height"] == 1
             return _tiles(request, entry_name) >= ENOUGH_BLOCKS // 2
@@ -68,12 +68,12 @@ def _windowed(
             suits,
         )
 
-    return Operation(name, "height width rows columns [batch]", *map(entry, names))
+    return CatalogOperation(name, "height width rows columns [batch]", *map(entry, names))
 
 
 _STENCIL = _windowed("stencil", NUMBERS, lambda t: [_WEIGH(wrapping(t)), _WEIGH(wrapping(t), True)], *_TILES)
 _BLUR = _windowed("blur", (U8,), lambda _: [_BOX_BLUR], "short")
-_RESIZE = Operation(
+_RESIZE = CatalogOperation(
     "resize",
     "height width [batch]",
     Entry("bilinear", (U8,), "a thread for each pixel", lambda _: [_BILINEAR]),
@@ -88,7 +88,7 @@ def stencil(
     `border` is "nearest", "constant" (zeros), "wrap" or "reflect". With "valid", `out` has only the positions
     at which the whole window fits.
     """
-    call = Call("stencil", {"x": x, "weights": weights}, {"out": out})
+    call = CatalogCall("stencil", {"x": x, "weights": weights}, {"out": out})
     image, window = (
         ("*batch width", "columns") if len(weights.shape) == 1 else ("*batch height width", "rows columns")
     )
@@ -118,7 +118,7 @@ def blur(
     With an `axis`, which must be the height's or the width's, it is the mean of 2 * radius + 1 pixels along
     that.
     """
-    call = Call("blur", {"image": image}, {"out": out})
+    call = CatalogCall("blur", {"image": image}, {"out": out})
     sizes = _pixels(call, out="*batch height width channels")
     taps = 2 * call.integer("radius", radius, 0, MAX_ELEMENTS) + 1
     from_end = None if axis is None else call.axis(axis, image.ndim) - image.ndim
@@ -130,7 +130,7 @@ def blur(
 
 def resize(image: View, out: View, *, using: str | None = None) -> Schedule:
     """Bilinear resampling to the size of `out`, between pixel centres and with no low-pass filter."""
-    call = Call("resize", {"image": image}, {"out": out})
+    call = CatalogCall("resize", {"image": image}, {"out": out})
     batch, *source, _, height, width = _pixels(call, out="*batch new_height new_width channels").values()
     _RESIZE.choose(call.dtype(), (height, width, batch), using)
     if not out.size:
@@ -141,7 +141,7 @@ def resize(image: View, out: View, *, using: str | None = None) -> Schedule:
     return _BILINEAR.launch(image, out, pixels, *source, height, width, grid=blocks(pixels))
 
 
-def _pixels(call: Call, out: str) -> dict[str, int]:
+def _pixels(call: CatalogCall, out: str) -> dict[str, int]:
     sizes = call.match(image="*batch height width channels", out=out)
     if sizes["channels"] != _CHANNELS:
         call.refuse(
@@ -154,8 +154,8 @@ def _pixels(call: Call, out: str) -> dict[str, int]:
 
 
 def _over_windows(
-    operation: Operation,
-    call: Call,
+    operation: CatalogOperation,
+    call: CatalogCall,
     sizes: dict[str, int],
     border: str,
     using: str | None,

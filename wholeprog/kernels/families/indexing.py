@@ -25,23 +25,23 @@ from wholeprog.kernels.dtypes import (
     wrapping,
 )
 from wholeprog.kernels.families.elementwise import FILL, fill
-from wholeprog.kernels.operands import Call, raw, word_bytes
-from wholeprog.kernels.selection import ENOUGH_BLOCKS, Entry, Operation, Request
-from wholeprog.kernels.variants import THREADS, Template, Variant, blocks
+from wholeprog.kernels.operands import CatalogCall, raw, word_bytes
+from wholeprog.kernels.selection import ENOUGH_BLOCKS, CatalogOperation, Entry, KernelRequest
+from wholeprog.kernels.variants import THREADS, KernelTemplate, Variant, blocks
 
-_GATHER = Template("indexing.cu", "gather")
-_CLAIM_ROWS = Template("indexing.cu", "claim_rows")
-_SCATTER = Template("indexing.cu", "scatter")
-_SCATTER_ADD = Template("indexing.cu", "scatter_add")
-_SCATTER_ADD_BINS = Template("indexing.cu", "scatter_add_bins")
-_ADD_NARROWING = Template("indexing.cu", "add_narrowing")
+_GATHER = KernelTemplate("indexing.cu", "gather")
+_CLAIM_ROWS = KernelTemplate("indexing.cu", "claim_rows")
+_SCATTER = KernelTemplate("indexing.cu", "scatter")
+_SCATTER_ADD = KernelTemplate("indexing.cu", "scatter_add")
+_SCATTER_ADD_BINS = KernelTemplate("indexing.cu", "scatter_add_bins")
+_ADD_NARROWING = KernelTemplate("indexing.cu", "add_narrowing")
 
 INDEX_TYPES = (U32, U64)  # a negative index is a large unsigned one, and so out of range
 BINS_BYTES = 32 * KIB
 _VALUES_A_BIN = 16  # what a block must add for its private bins to pay
 
 
-def _along_any_axis(template: Template, *choices: object) -> list[Variant]:
+def _along_any_axis(template: KernelTemplate, *choices: object) -> list[Variant]:
     return [*template.each(*choices, INDEX_TYPES), *template.each(*choices, INDEX_TYPES, I32)]
 
 
@@ -50,22 +50,22 @@ def narrowing_variants(dtype: DType) -> list[Variant]:
     return [*FILL.variants(F32), _ADD_NARROWING(dtype)] if dtype in HALVES else []
 
 
-def _adding_variants(template: Template, dtype: DType) -> list[Variant]:
+def _adding_variants(template: KernelTemplate, dtype: DType) -> list[Variant]:
     return [*_along_any_axis(template, wrapping(dtype)), *narrowing_variants(dtype)]
 
 
-def _too_many_bins(request: Request) -> str | None:
+def _too_many_bins(request: KernelRequest) -> str | None:
     size = request["rows"] * request["width"] * wide(request.dtype).itemsize
     return f"the output needs {size:,} bytes and its limit is {BINS_BYTES:,}" if size > BINS_BYTES else None
 
 
 _AXES = "count rows [width]"
-_GATHER_ROWS = Operation(
+_GATHER_ROWS = CatalogOperation(
     "gather",
     _AXES,
     Entry("packed", ANYTHING, "up to 16 bytes a thread", lambda t: _along_any_axis(_GATHER, words(t))),
 )
-_SCATTER_ROWS = Operation(
+_SCATTER_ROWS = CatalogOperation(
     "scatter",
     _AXES,
     Entry(
@@ -79,7 +79,7 @@ _SCATTER_ROWS = Operation(
         ],
     ),
 )
-_SCATTER_ADD_ROWS = Operation(
+_SCATTER_ADD_ROWS = CatalogOperation(
     "scatter_add",
     _AXES,
     Entry(
@@ -109,13 +109,13 @@ class _Lookup:
     width: int
     count: tuple[int, ...]
 
-    def kernel(self, template: Template, element: object, indices: View) -> Variant:
+    def kernel(self, template: KernelTemplate, element: object, indices: View) -> Variant:
         return template(element, index_type(indices), *[I32] * len(self.count))
 
 
 def gather(table: View, indices: View, out: View, *, axis: int = 0, using: str | None = None) -> Schedule:
     """out = numpy.take(table, indices, axis)."""
-    call = Call("gather", {"table": table, "indices": indices}, {"out": out})
+    call = CatalogCall("gather", {"table": table, "indices": indices}, {"out": out})
     lookup = _planned(_GATHER_ROWS, call, "table", "out", axis, using)
     if not out.size:
         return call.nothing()
@@ -134,7 +134,7 @@ def scatter(
 
     Where an index repeats, the last one wins. `unique` promises that none does, which saves two launches.
     """
-    call = Call("scatter", {"values": values, "indices": indices}, {"out": out})
+    call = CatalogCall("scatter", {"values": values, "indices": indices}, {"out": out})
     call.flags(unique=unique)
     lookup = _planned(_SCATTER_ROWS, call, "out", "values", axis, using)
     if not values.size or not out.size:
@@ -166,7 +166,7 @@ def scatter_add(
     values: View, indices: View, out: View, *, axis: int = 0, using: str | None = None
 ) -> Schedule:
     """numpy.add.at(out, indices, values), along an axis: it adds to what `out` holds, in no fixed order."""
-    call = Call("scatter_add", {"values": values, "indices": indices}, {"out": out})
+    call = CatalogCall("scatter_add", {"values": values, "indices": indices}, {"out": out})
     lookup = _planned(_SCATTER_ADD_ROWS, call, "out", "values", axis, using)
     if not values.size or not out.size:
         return call.nothing()
@@ -204,7 +204,7 @@ def block_share(size: int, bins: int) -> int:
 
 
 def _planned(
-    operation: Operation, call: Call, indexed: str, listed: str, axis: int, using: str | None
+    operation: CatalogOperation, call: CatalogCall, indexed: str, listed: str, axis: int, using: str | None
 ) -> _Lookup:
     call.dtype_among(INDICES, "indices")
     call.match(**{indexed: "rows *row"})

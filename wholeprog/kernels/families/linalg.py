@@ -8,24 +8,24 @@ from __future__ import annotations
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.kernels.dtypes import FLOATS, INTEGERS
-from wholeprog.kernels.operands import Call
-from wholeprog.kernels.selection import Entry, Operation, at_most
-from wholeprog.kernels.variants import Template, blocks
+from wholeprog.kernels.operands import CatalogCall
+from wholeprog.kernels.selection import CatalogOperation, Entry, at_most
+from wholeprog.kernels.variants import KernelTemplate, blocks
 
-_FACTOR = Template("linalg.cu", "cholesky")
-_ELIMINATE = Template("linalg.cu", "solve")
-_SUBSTITUTE = Template("linalg.cu", "cholesky_solve")
+_FACTOR = KernelTemplate("linalg.cu", "cholesky")
+_ELIMINATE = KernelTemplate("linalg.cu", "solve")
+_SUBSTITUTE = KernelTemplate("linalg.cu", "cholesky_solve")
 
 _GROUPS = {f"lanes_{lanes}": lanes for lanes in (4, 8, 16, 32)}
 _THREADS = 64
 
 
-def _operation(name: str, template: Template) -> Operation:
+def _operation(name: str, template: KernelTemplate) -> CatalogOperation:
     def entry(entry_name: str, lanes: int) -> Entry:
         summary = f"{lanes} lanes for each matrix"
         return Entry(entry_name, FLOATS, summary, lambda t: [template(t, lanes)], limit=at_most("n", lanes))
 
-    return Operation(name, "n [batch]", *map(entry, _GROUPS, _GROUPS.values()))
+    return CatalogOperation(name, "n [batch]", *map(entry, _GROUPS, _GROUPS.values()))
 
 
 _CHOLESKY = _operation("cholesky", _FACTOR)
@@ -36,7 +36,7 @@ _INVERSE = _operation("inverse", _ELIMINATE)
 
 def cholesky(a: View, out: View, *, info: View | None = None, using: str | None = None) -> Schedule:
     """The lower factor L of a = L @ L.T. Only the lower triangle of `a` is read."""
-    call = Call("cholesky", {"a": a}, {"out": out, "info": info}, optional=["info"])
+    call = CatalogCall("cholesky", {"a": a}, {"out": out, "info": info}, optional=["info"])
     batch, n, lanes = _planned(_CHOLESKY, call, using, out="*batch n n")
     if not batch:
         return call.nothing()
@@ -47,13 +47,13 @@ def cholesky(a: View, out: View, *, info: View | None = None, using: str | None 
 
 def solve(a: View, b: View, out: View, *, info: View | None = None, using: str | None = None) -> Schedule:
     """Solve a @ out = b, with partial pivoting. `b` is vectors (..., n) or matrices (..., n, k)."""
-    call = Call("solve", {"a": a, "b": b}, {"out": out, "info": info}, optional=["info"])
+    call = CatalogCall("solve", {"a": a, "b": b}, {"out": out, "info": info}, optional=["info"])
     return _eliminate(call, *_planned_system(_SOLVE, call, using))
 
 
 def cholesky_solve(factor: View, b: View, out: View, *, using: str | None = None) -> Schedule:
     """Solve a @ out = b, given the lower factor of `a` from `cholesky`. `b` is as in `solve`."""
-    call = Call("cholesky_solve", {"factor": factor, "b": b}, {"out": out})
+    call = CatalogCall("cholesky_solve", {"factor": factor, "b": b}, {"out": out})
     batch, n, lanes, columns = _planned_system(_CHOLESKY_SOLVE, call, using)
     if not out.size:
         return call.nothing()
@@ -63,12 +63,14 @@ def cholesky_solve(factor: View, b: View, out: View, *, using: str | None = None
 
 def inverse(a: View, out: View, *, info: View | None = None, using: str | None = None) -> Schedule:
     """The inverse of each matrix, with partial pivoting."""
-    call = Call("inverse", {"a": a}, {"out": out, "info": info}, optional=["info"])
+    call = CatalogCall("inverse", {"a": a}, {"out": out, "info": info}, optional=["info"])
     batch, n, lanes = _planned(_INVERSE, call, using, out="*batch n n")
     return _eliminate(call, batch, n, lanes, n)
 
 
-def _planned(operation: Operation, call: Call, using: str | None, **patterns: str) -> tuple[int, int, int]:
+def _planned(
+    operation: CatalogOperation, call: CatalogCall, using: str | None, **patterns: str
+) -> tuple[int, int, int]:
     """The batch, the order of the matrices, and the lanes that take one."""
     matrices = next(iter(call.views))
     sizes = call.match(**{matrices: "*batch n n"}, **patterns)
@@ -78,7 +80,9 @@ def _planned(operation: Operation, call: Call, using: str | None, **patterns: st
     return sizes["batch"], sizes["n"], _GROUPS[entry]
 
 
-def _planned_system(operation: Operation, call: Call, using: str | None) -> tuple[int, int, int, int]:
+def _planned_system(
+    operation: CatalogOperation, call: CatalogCall, using: str | None
+) -> tuple[int, int, int, int]:
     """As `_planned`, and then the right-hand sides of each matrix."""
     matrices, b, *_ = call.shapes.values()
     vectors = len(b) < len(matrices)
@@ -86,7 +90,7 @@ def _planned_system(operation: Operation, call: Call, using: str | None) -> tupl
     return *_planned(operation, call, using, b=pattern, out=pattern), 1 if vectors else b[-1]
 
 
-def _eliminate(call: Call, batch: int, n: int, lanes: int, columns: int) -> Schedule:
+def _eliminate(call: CatalogCall, batch: int, n: int, lanes: int, columns: int) -> Schedule:
     if not batch:
         return call.nothing()
     grid = blocks(batch * max(1, blocks(columns, lanes)) * lanes, _THREADS)

@@ -13,19 +13,19 @@ from wholeprog.kernels.dtypes import F16, HALVES, NUMBERS, DType, widths, wrappi
 from wholeprog.kernels.families.epilogue import ProductCall, checked_product, factor_types
 from wholeprog.kernels.families.matvec import MATVEC, VECMAT, matrix_times_vector, vector_times_matrix
 from wholeprog.kernels.operands import Number, record, width_for
-from wholeprog.kernels.selection import Entry, Operation, Request, at_most
-from wholeprog.kernels.variants import Template, Variant, blocks
+from wholeprog.kernels.selection import CatalogOperation, Entry, KernelRequest, at_most
+from wholeprog.kernels.variants import KernelTemplate, Variant, blocks
 from wholeprog.plan.expressions import maximum
 
-_TILED = Template("matmul_tiled.cu", "matmul_tiled")
-_TENSOR = Template("matmul_tensor.cu", "matmul_tensor")
+_TILED = KernelTemplate("matmul_tiled.cu", "matmul_tiled")
+_TENSOR = KernelTemplate("matmul_tensor.cu", "matmul_tensor")
 
 PRODUCT = np.dtype([(name, "i4") for name in ("m", "n", "k", "a_stride", "b_stride", "activation")])
 _QUAD = 4
 _EITHER = (False, True)
 
 
-def _needs_one_dtype(request: Request) -> str | None:
+def _needs_one_dtype(request: KernelRequest) -> str | None:
     return "tensor cores multiply two operands of one dtype" if "mixed" in request.traits else None
 
 
@@ -67,7 +67,7 @@ class _Tiling:
         choices = itertools.product(forms, _EITHER, _EITHER, (1, self.width(dtype)))
         return [self.kernel(*form, *rest) for form, *rest in choices]
 
-    def suits(self, request: Request) -> bool:
+    def suits(self, request: KernelRequest) -> bool:
         fills_tile = request["m"] > self.m // 2 and request["n"] > self.n // 2
         tiles = self.tiles(request["m"], request["n"]) * request.sizes.get("batch", 1)
         return not self.least_tiles or (fills_tile and tiles >= self.least_tiles)
@@ -101,8 +101,8 @@ _VECTOR = Entry(
     lambda t: [*MATVEC.variants(t), *VECMAT.variants(t)],
     limit=at_most("m", 1),
 )
-_MATMUL = Operation("matmul", "m n k", _VECTOR, *_ENTRIES)
-_BATCHED_MATMUL = Operation("batched_matmul", "batch m n k", *_ENTRIES)
+_MATMUL = CatalogOperation("matmul", "m n k", _VECTOR, *_ENTRIES)
+_BATCHED_MATMUL = CatalogOperation("batched_matmul", "batch m n k", *_ENTRIES)
 
 
 def matmul(
@@ -174,7 +174,7 @@ def batched_matmul(
 
 
 def _by_tiles(
-    operation: Operation,
+    operation: CatalogOperation,
     product: ProductCall,
     transpose_a: bool,
     transpose_b: bool,

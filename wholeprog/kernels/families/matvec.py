@@ -10,19 +10,19 @@ from wholeprog.encoding.targets import WARP_SIZE, round_up
 from wholeprog.kernels.dtypes import NUMBERS, DType, wide, widths, wrapping
 from wholeprog.kernels.families.epilogue import ProductCall, checked_product, factor_types
 from wholeprog.kernels.operands import Number, width_for
-from wholeprog.kernels.selection import ENOUGH_BLOCKS, Entry, Operation, Request
-from wholeprog.kernels.variants import THREADS, Template, Variant, blocks
+from wholeprog.kernels.selection import ENOUGH_BLOCKS, CatalogOperation, Entry, KernelRequest
+from wholeprog.kernels.variants import THREADS, KernelTemplate, Variant, blocks
 
-_MATVEC = Template("matvec.cu", "matvec")
-_VECMAT = Template("matvec.cu", "vecmat")
-VECMAT_FINISH = Template("matvec.cu", "vecmat_finish")
+_MATVEC = KernelTemplate("matvec.cu", "matvec")
+_VECMAT = KernelTemplate("matvec.cu", "vecmat")
+VECMAT_FINISH = KernelTemplate("matvec.cu", "vecmat_finish")
 
 _ROWS = 16  # for each block of matvec
 _PACKS_A_LANE = 2  # the least of a row that makes another warp worth its reduction
 _SPLIT_THREADS = 128
 
 
-def _variants(template: Template, dtype: DType) -> list[Variant]:
+def _variants(template: KernelTemplate, dtype: DType) -> list[Variant]:
     general = (template.general.each(matrix, x, widths(matrix)) for matrix, x in factor_types(dtype))
     return [*template.each(wrapping(dtype), widths(dtype)), *itertools.chain(*general)]
 
@@ -39,12 +39,12 @@ def _vecmat_variants(dtype: DType) -> list[Variant]:
     ]
 
 
-def _worth_splitting(request: Request) -> bool:
+def _worth_splitting(request: KernelRequest) -> bool:
     strips = blocks(request["n"], WARP_SIZE * widths(request.dtype)[1])
     return request["k"] > THREADS and strips < ENOUGH_BLOCKS // 2
 
 
-MATVEC = Operation(
+MATVEC = CatalogOperation(
     "matvec",
     "m k",
     Entry(
@@ -56,7 +56,7 @@ MATVEC = Operation(
     ),
     Entry("block", NUMBERS, "up to eight warps share 16 rows", _matvec_variants),
 )
-VECMAT = Operation(
+VECMAT = CatalogOperation(
     "vecmat",
     "k n",
     Entry(

@@ -17,14 +17,14 @@ from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.kernels.dtypes import FLOATS, I32, I64, NUMBERS, DType
 from wholeprog.kernels.families.windows import MOST_AXES, Padding, PerAxis, per_axis, slidings, spatial_axes
-from wholeprog.kernels.operands import MAX_ELEMENTS, Call, record
-from wholeprog.kernels.selection import Entry, Operation
-from wholeprog.kernels.variants import Template, blocks
+from wholeprog.kernels.operands import MAX_ELEMENTS, CatalogCall, record
+from wholeprog.kernels.selection import CatalogOperation, Entry
+from wholeprog.kernels.variants import KernelTemplate, blocks
 
-_WEIGH = Template("pooling.cu", "weigh")
-_WEIGH_GRADIENT = Template("pooling.cu", "weigh_gradient")
-_MAXIMA = Template("pooling.cu", "max_pool")
-_MAXIMA_GRADIENT = Template("pooling.cu", "max_pool_gradient")
+_WEIGH = KernelTemplate("pooling.cu", "weigh")
+_WEIGH_GRADIENT = KernelTemplate("pooling.cu", "weigh_gradient")
+_MAXIMA = KernelTemplate("pooling.cu", "max_pool")
+_MAXIMA_GRADIENT = KernelTemplate("pooling.cu", "max_pool_gradient")
 
 _WINDOW = np.dtype(
     [
@@ -45,10 +45,10 @@ _PLAIN_SUM = -1  # for `count_padding`
 
 
 def _by_thread(
-    name: str, dtypes: tuple[DType, ...], each: str, template: Template, *choices: object
-) -> Operation:
+    name: str, dtypes: tuple[DType, ...], each: str, template: KernelTemplate, *choices: object
+) -> CatalogOperation:
     entry = Entry("thread", dtypes, f"a thread for each {each}", lambda t: template.each(t, *choices))
-    return Operation(name, "inputs outputs [planes]", entry)
+    return CatalogOperation(name, "inputs outputs [planes]", entry)
 
 
 _MAX_POOL = _by_thread("max_pool", NUMBERS, "output", _MAXIMA, _POSITIONS, _COUNTS)
@@ -60,7 +60,7 @@ _RESAMPLE = _by_thread("resample", FLOATS, "output", _WEIGH, _INTERPOLATIONS, _C
 _RESAMPLE_GRADIENT = _by_thread(
     "resample_gradient", FLOATS, "input", _WEIGH_GRADIENT, _INTERPOLATIONS, _COUNTS
 )
-_AVERAGE_POOL = Operation(
+_AVERAGE_POOL = CatalogOperation(
     "average_pool",
     "inputs outputs [planes] [width]",
     Entry(
@@ -94,7 +94,7 @@ def max_pool(
         ceil_mode: keeps a last window that overhangs the end.
         indices: int32 or int64, gets where in its plane each maximum lies, as a flat index.
     """
-    call = Call("max_pool", {"x": x}, {"out": out, "indices": indices}, optional=["indices"])
+    call = CatalogCall("max_pool", {"x": x}, {"out": out, "indices": indices}, optional=["indices"])
     axes = _windows(call, "x", "out", window, stride, padding, dilation, ceil_mode)
     call.dtype_among(_POSITIONS, "indices")
     call.shaped("indices", out.shape)
@@ -118,7 +118,7 @@ def max_pool_gradient(
     using: str | None = None,
 ) -> Schedule:
     """The gradient of the input of `max_pool`, from that of its result and the indices that it gave."""
-    call = Call("max_pool_gradient", {"gradient": gradient, "indices": indices}, {"out": out})
+    call = CatalogCall("max_pool_gradient", {"gradient": gradient, "indices": indices}, {"out": out})
     axes = _windows(call, "out", "gradient", window, stride, padding, dilation, ceil_mode)
     call.dtype_among(_POSITIONS, "indices")
     call.shaped("indices", gradient.shape)
@@ -147,7 +147,7 @@ def average_pool(
         count_padding: whether the padding's zeros count in a mean.
         divisor: what each window's sum is divided by, instead of its number of elements.
     """
-    call = Call("average_pool", {"x": x}, {"out": out})
+    call = CatalogCall("average_pool", {"x": x}, {"out": out})
     counting, factor = _averaging(call, window, count_padding, divisor)
     axes = _windows(call, "x", "out", window, stride, padding, 1, ceil_mode, counting)
     width = blocks(x.shape[-1], max(out.shape[-1], 1))
@@ -173,7 +173,7 @@ def average_pool_gradient(
     using: str | None = None,
 ) -> Schedule:
     """The gradient of the input of `average_pool`, from that of its result."""
-    call = Call("average_pool_gradient", {"gradient": gradient}, {"out": out})
+    call = CatalogCall("average_pool_gradient", {"gradient": gradient}, {"out": out})
     counting, factor = _averaging(call, window, count_padding, divisor)
     axes = _windows(call, "out", "gradient", window, stride, padding, 1, ceil_mode, counting)
     _AVERAGE_POOL_GRADIENT.choose(out.dtype, _sizes(out, gradient), using)
@@ -200,7 +200,7 @@ def resample(
         scale_factor: the outputs for each input, where that is not the ratio of the sizes because they are
             rounded.
     """
-    call = Call("resample", {"x": x}, {"out": out})
+    call = CatalogCall("resample", {"x": x}, {"out": out})
     kind, axes = _interpolations(call, "x", "out", mode, align_corners, scale_factor)
     _RESAMPLE.choose(x.dtype, _sizes(x, out), using)
     if not out.size:
@@ -220,7 +220,7 @@ def resample_gradient(
     using: str | None = None,
 ) -> Schedule:
     """The gradient of the input of `resample`, from that of its result."""
-    call = Call("resample_gradient", {"gradient": gradient}, {"out": out})
+    call = CatalogCall("resample_gradient", {"gradient": gradient}, {"out": out})
     kind, axes = _interpolations(call, "out", "gradient", mode, align_corners, scale_factor)
     _RESAMPLE_GRADIENT.choose(out.dtype, _sizes(out, gradient), using)
     if not out.size:
@@ -237,7 +237,7 @@ def _sizes(source: View, result: View) -> tuple[int, int, int]:
     return _plane(source), _plane(result), math.prod(source.shape[:2])
 
 
-def _extents(call: Call, source: str, result: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _extents(call: CatalogCall, source: str, result: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The spatial axes of the operands that have the shapes of the forward call's input and result."""
     call.dtype(source, result)
     spatial_axes(call, source, result)
@@ -253,7 +253,7 @@ def _adaptive(inputs: int, outputs: int) -> bytes:
 
 
 def _windows(
-    call: Call,
+    call: CatalogCall,
     source: str,
     result: str,
     window: PerAxis | None,
@@ -297,7 +297,7 @@ def _windows(
 
 
 def _averaging(
-    call: Call, window: PerAxis | None, count_padding: bool, divisor: int | None
+    call: CatalogCall, window: PerAxis | None, count_padding: bool, divisor: int | None
 ) -> tuple[int, float]:
     """`count_padding` as Window in pooling.cu has it, and the factor of every term."""
     call.flags(count_padding=count_padding)
@@ -309,7 +309,7 @@ def _averaging(
 
 
 def _interpolations(
-    call: Call, source: str, result: str, mode: str, align_corners: bool, scale_factor: object
+    call: CatalogCall, source: str, result: str, mode: str, align_corners: bool, scale_factor: object
 ) -> tuple[str, list[bytes]]:
     """Interpolation in pooling.cu: its type, and its value for each axis."""
     call.flags(align_corners=align_corners)

@@ -11,23 +11,23 @@ import numpy as np
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.kernels.dtypes import LONG_INTEGERS, NUMBERS, U64, DType, wrapping
-from wholeprog.kernels.operands import Call, Number, number_or_view, width_for
-from wholeprog.kernels.selection import Entry, Operation
-from wholeprog.kernels.variants import THREADS, Template, Variant, blocks
+from wholeprog.kernels.operands import CatalogCall, Number, number_or_view, width_for
+from wholeprog.kernels.selection import CatalogOperation, Entry
+from wholeprog.kernels.variants import THREADS, KernelTemplate, Variant, blocks
 
-_GENERATE = Template("random.cu", "generate")
+_GENERATE = KernelTemplate("random.cu", "generate")
 _THREAD_WORDS = 4
 _LONG = 2**64
 _USUAL_ROUNDS = {"philox": 10, "threefry": 20, "squares": 4}  # ROUNDS in generators.cuh
 _MOST_ROUNDS = 72  # the most that Threefry's authors give any of its forms
 
 
-def _generator(name: str, summary: str) -> Operation:
+def _generator(name: str, summary: str) -> CatalogOperation:
     def variants(dtype: DType) -> list[Variant]:
         choices = wrapping(dtype), name.title(), (False, True)
         return [*_GENERATE.each(*choices), *_GENERATE.general.each(*choices)]
 
-    return Operation(name, "size", Entry("packed", NUMBERS, summary, variants))
+    return CatalogOperation(name, "size", Entry("packed", NUMBERS, summary, variants))
 
 
 _PHILOX = _generator("philox", "Philox4x32")
@@ -57,7 +57,7 @@ def squares(
 
 
 def _generate(
-    operation: Operation,
+    operation: CatalogOperation,
     out: View,
     key: Number | View,
     counter: Number | View,
@@ -67,7 +67,7 @@ def _generate(
 ) -> Schedule:
     (key, stored_key), (counter, stored_counter) = number_or_view(key), number_or_view(counter)
     stored = {"key": stored_key, "counter": stored_counter}
-    call = Call(operation.name, stored, {"out": out}, optional=stored)
+    call = CatalogCall(operation.name, stored, {"out": out}, optional=stored)
     call.dtype_among(LONG_INTEGERS, *stored)
     for name in stored:
         call.shaped(name, (), squeeze=True)

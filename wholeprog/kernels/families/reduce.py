@@ -11,13 +11,20 @@ from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import WARP_SIZE, round_up
 from wholeprog.kernels.dtypes import NUMBERS, DType, wide, widths, wrapping
 from wholeprog.kernels.families.transpose import TRANSPOSE, transpose
-from wholeprog.kernels.operands import Call, listed, width_for
-from wholeprog.kernels.selection import ENOUGH_BLOCKS, OPERATIONS, Entry, Operation, Request, at_most
-from wholeprog.kernels.variants import THREADS, Template, Variant, blocks
+from wholeprog.kernels.operands import CatalogCall, listed, width_for
+from wholeprog.kernels.selection import (
+    ENOUGH_BLOCKS,
+    OPERATIONS,
+    CatalogOperation,
+    Entry,
+    KernelRequest,
+    at_most,
+)
+from wholeprog.kernels.variants import THREADS, KernelTemplate, Variant, blocks
 
-_ROWS = Template("reduce.cu", "reduce_rows")
-_COLUMNS = Template("reduce.cu", "reduce_columns")
-_PARTIALS = Template("reduce.cu", "reduce_partials")
+_ROWS = KernelTemplate("reduce.cu", "reduce_rows")
+_COLUMNS = KernelTemplate("reduce.cu", "reduce_columns")
+_PARTIALS = KernelTemplate("reduce.cu", "reduce_partials")
 
 _FUNCTORS = {"sum": "Sum", "amax": "Max", "amin": "Min", "dot": "Dot"}
 _GROUPS = {"warp": WARP_SIZE, "block": THREADS, "split": THREADS}
@@ -36,7 +43,7 @@ def _pieces(length: int, least: int, blocks_a_piece: int) -> tuple[int, int]:
     return blocks(max(length, 1), piece_length), piece_length
 
 
-def _worth_splitting(request: Request) -> bool:
+def _worth_splitting(request: KernelRequest) -> bool:
     return request["outer"] < ENOUGH_BLOCKS and request["length"] > 2 * _LEAST_ROW_PIECE
 
 
@@ -64,9 +71,9 @@ def _register(name: str) -> None:
         entry("block", "a block for each row", limit=last_axis),
     ]
     if name == "dot":
-        Operation(name, "length [outer]", *rows)
+        CatalogOperation(name, "length [outer]", *rows)
     else:
-        Operation(
+        CatalogOperation(
             name, "length [outer] [inner]", *rows, entry("columns", "lanes side by side, for an inner axis")
         )
 
@@ -96,7 +103,7 @@ def amin(
 
 def dot(a: View, b: View, out: View, *, using: str | None = None) -> Schedule:
     """The dot product of two vectors, or of each pair of rows."""
-    call = Call("dot", {"a": a, "b": b}, {"out": out})
+    call = CatalogCall("dot", {"a": a, "b": b}, {"out": out})
     rows, length = call.match(a="*rows length", b="*rows length").values()
     call.shaped("out", a.shape[:-1], squeeze=True)
     entry = OPERATIONS["dot"].choose(call.dtype(), (length, rows), using)
@@ -106,7 +113,7 @@ def dot(a: View, b: View, out: View, *, using: str | None = None) -> Schedule:
 def _over_axes(
     name: str, x: View, out: View, axis: int | Sequence[int] | None, using: str | None
 ) -> Schedule:
-    call = Call(name, {"x": x}, {"out": out})
+    call = CatalogCall(name, {"x": x}, {"out": out})
     everything = range(len(x.shape))
     reduced = sorted(call.axis(each, len(x.shape)) for each in listed(everything if axis is None else axis))
     if len(set(reduced)) < len(reduced):

@@ -10,13 +10,20 @@ from wholeprog.dsl.buffers import View, updates
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.encoding.targets import KIB, WARP_SIZE
 from wholeprog.kernels.dtypes import FLOATS, wide, widths
-from wholeprog.kernels.operands import Call, Number, width_for
-from wholeprog.kernels.selection import ENOUGH_BLOCKS, OPERATIONS, Entry, Operation, Request, at_most
-from wholeprog.kernels.variants import THREADS, Template, blocks
+from wholeprog.kernels.operands import CatalogCall, Number, width_for
+from wholeprog.kernels.selection import (
+    ENOUGH_BLOCKS,
+    OPERATIONS,
+    CatalogOperation,
+    Entry,
+    KernelRequest,
+    at_most,
+)
+from wholeprog.kernels.variants import THREADS, KernelTemplate, blocks
 from wholeprog.plan.expressions import maximum
 
-_SOFTMAX = Template("rows.cu", "softmax")
-_NORMALIZE = Template("rows.cu", "normalize")
+_SOFTMAX = KernelTemplate("rows.cu", "softmax")
+_NORMALIZE = KernelTemplate("rows.cu", "normalize")
 
 # For each operation, its template and that template's switch.
 _KERNELS = {
@@ -35,7 +42,7 @@ _MOST_ROWS_A_WARP = 4
 _BLOCKS_BEFORE_PASSES = 96  # beyond about one for each SM, a warp takes several rows
 
 
-def _suits_warps(request: Request) -> bool:
+def _suits_warps(request: KernelRequest) -> bool:
     return request["columns"] <= THREADS or request["rows"] >= ENOUGH_BLOCKS
 
 
@@ -52,7 +59,7 @@ def _register(name: str) -> None:
             suits=_suits_warps if entry_name == "warp" else lambda _: True,
         )
 
-    Operation(
+    CatalogOperation(
         name,
         "rows columns",
         entry("warp", "a warp for each row, which it reads once", _WARP_ROW_BYTES),
@@ -69,14 +76,14 @@ def softmax(
     x: View, out: View, *, rows: Number | None = None, in_place: bool = False, using: str | None = None
 ) -> Schedule:
     """out = exp(x) / sum(exp(x)), without overflow."""
-    return _softmax(Call("softmax", {"x": x}, {"out": out}, in_place=in_place), rows, using)
+    return _softmax(CatalogCall("softmax", {"x": x}, {"out": out}, in_place=in_place), rows, using)
 
 
 def log_softmax(
     x: View, out: View, *, rows: Number | None = None, in_place: bool = False, using: str | None = None
 ) -> Schedule:
     """out = x - log(sum(exp(x))), without overflow."""
-    return _softmax(Call("log_softmax", {"x": x}, {"out": out}, in_place=in_place), rows, using)
+    return _softmax(CatalogCall("log_softmax", {"x": x}, {"out": out}, in_place=in_place), rows, using)
 
 
 def layer_norm(
@@ -92,7 +99,7 @@ def layer_norm(
 ) -> Schedule:
     """out = (x - mean) / sqrt(variance + epsilon) * weight + bias."""
     reads = {"x": x, "weight": weight, "bias": bias}
-    call = Call("layer_norm", reads, {"out": out}, optional=["weight", "bias"], in_place=in_place)
+    call = CatalogCall("layer_norm", reads, {"out": out}, optional=["weight", "bias"], in_place=in_place)
     return _normalize(call, epsilon, rows, using)
 
 
@@ -107,7 +114,9 @@ def rms_norm(
     using: str | None = None,
 ) -> Schedule:
     """out = x / sqrt(mean(x * x) + epsilon) * weight."""
-    call = Call("rms_norm", {"x": x, "weight": weight}, {"out": out}, optional=["weight"], in_place=in_place)
+    call = CatalogCall(
+        "rms_norm", {"x": x, "weight": weight}, {"out": out}, optional=["weight"], in_place=in_place
+    )
     return _normalize(call, epsilon, rows, using)
 
 
@@ -125,23 +134,23 @@ def residual_rms_norm(
 ) -> Schedule:
     """total = x + residual, and out = rms_norm(total)."""
     reads = {"x": x, "residual": residual, "weight": weight}
-    call = Call(
+    call = CatalogCall(
         "residual_rms_norm", reads, {"out": out, "total": total}, optional=["weight"], in_place=in_place
     )
-    Call(
+    CatalogCall(
         call.operation, {"weight": weight}, {"total": total}, optional=["weight"]
     )  # written before it is read
     return _normalize(call, epsilon, rows, using)
 
 
-def _planned(call: Call, using: str | None) -> tuple[int, int, int, bool]:
+def _planned(call: CatalogCall, using: str | None) -> tuple[int, int, int, bool]:
     """The rows and columns, the threads that take a row, and whether they cache it."""
     matrices = dict.fromkeys(("x", "residual", "out", "total"), "*rows columns")
     rows, columns = call.match(**matrices, weight="columns", bias="columns").values()
     return rows, columns, *_GROUPS[OPERATIONS[call.operation].choose(call.dtype(), (rows, columns), using)]
 
 
-def _softmax(call: Call, wanted: Number | None, using: str | None) -> Schedule:
+def _softmax(call: CatalogCall, wanted: Number | None, using: str | None) -> Schedule:
     rows, columns, group, cached = _planned(call, using)
     x, out = call.views.values()
     used = call.count("rows", wanted, rows)
@@ -157,7 +166,7 @@ def _softmax(call: Call, wanted: Number | None, using: str | None) -> Schedule:
     )
 
 
-def _normalize(call: Call, epsilon: Number, wanted: Number | None, using: str | None) -> Schedule:
+def _normalize(call: CatalogCall, epsilon: Number, wanted: Number | None, using: str | None) -> Schedule:
     rows, columns, group, cached = _planned(call, using)
     dtype = call.dtype()
     call.number("epsilon", epsilon, wide(dtype), negative=False)

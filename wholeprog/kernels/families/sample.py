@@ -6,14 +6,14 @@ from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.kernels.dtypes import F32, FLOATS, INDICES
 from wholeprog.kernels.families.indexing import INDEX_TYPES, index_type
-from wholeprog.kernels.operands import Call, Number
-from wholeprog.kernels.selection import Entry, Operation
-from wholeprog.kernels.variants import Template
+from wholeprog.kernels.operands import CatalogCall, Number
+from wholeprog.kernels.selection import CatalogOperation, Entry
+from wholeprog.kernels.variants import KernelTemplate
 from wholeprog.plan.expressions import Expression
 
-_DRAW = Template("sample.cu", "sample")
+_DRAW = KernelTemplate("sample.cu", "sample")
 
-_SAMPLE = Operation(
+_SAMPLE = CatalogOperation(
     "sample",
     "length [rows]",
     Entry("block", FLOATS, "a block for each row, with no sort", lambda t: _DRAW.each(t, INDEX_TYPES)),
@@ -36,7 +36,7 @@ def sample(
         temperature: 0 takes the first of the greatest logits, and `uniform` may then be None.
         top_p: keeps the fewest likeliest tokens that have this much probability. Ties go to the earlier.
     """
-    call = Call("sample", {"logits": logits, "uniform": uniform}, {"out": out}, optional=["uniform"])
+    call = CatalogCall("sample", {"logits": logits, "uniform": uniform}, {"out": out}, optional=["uniform"])
     call.dtype_among((F32,), "uniform")
     call.dtype_among(INDICES, "out")
     rows, length = call.match(logits="*rows length").values()

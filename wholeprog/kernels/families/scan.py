@@ -11,13 +11,13 @@ from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.kernels.dtypes import NUMBERS, U32, U64, DType, wide, wrapping
 from wholeprog.kernels.families.elementwise import FILL, fill
 from wholeprog.kernels.families.transpose import TRANSPOSE, transpose
-from wholeprog.kernels.operands import Call
-from wholeprog.kernels.selection import ENOUGH_BLOCKS, Entry, Operation, Request, at_most
-from wholeprog.kernels.variants import Template, Variant, blocks
+from wholeprog.kernels.operands import CatalogCall
+from wholeprog.kernels.selection import ENOUGH_BLOCKS, CatalogOperation, Entry, KernelRequest, at_most
+from wholeprog.kernels.variants import KernelTemplate, Variant, blocks
 
-_TILES = Template("scan_tiles.cu", "scan_tiles")
-_ROWS = Template("scan_lines.cu", "scan_rows")
-_COLUMNS = Template("scan_lines.cu", "scan_columns")
+_TILES = KernelTemplate("scan_tiles.cu", "scan_tiles")
+_ROWS = KernelTemplate("scan_lines.cu", "scan_rows")
+_COLUMNS = KernelTemplate("scan_lines.cu", "scan_columns")
 
 _TILE = 4096
 _SHORT = 1024
@@ -27,12 +27,12 @@ def _lookback_variants(dtype: DType) -> list[Variant]:
     return [_TILES(wrapping(dtype)), *FILL.variants(U32)]
 
 
-def _suits_threads(request: Request) -> bool:
+def _suits_threads(request: KernelRequest) -> bool:
     return request["length"] <= _SHORT or request["outer"] * request["inner"] >= WARP_SIZE * ENOUGH_BLOCKS
 
 
 _LAST_AXIS = at_most("inner", 1)
-PREFIX_SUM = Operation(
+PREFIX_SUM = CatalogOperation(
     "prefix_sum",
     "length [outer] [inner]",
     Entry(
@@ -65,7 +65,7 @@ def prefix_sum(
 
     With no axis it runs through all of `x`, and `out` has the same shape or is flat.
     """
-    call = Call("prefix_sum", {"x": x}, {"out": out})
+    call = CatalogCall("prefix_sum", {"x": x}, {"out": out})
     call.flags(exclusive=exclusive)
     dtype = call.dtype()
     outer, length, inner = 1, x.size, 1

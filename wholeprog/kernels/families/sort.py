@@ -10,15 +10,15 @@ from wholeprog.dsl.buffers import View, temporary
 from wholeprog.dsl.schedule import Schedule, sequence
 from wholeprog.kernels.dtypes import ANYTHING, FLOATS, INDICES, NUMBERS, U32, WORDS, DType
 from wholeprog.kernels.families.scan import PREFIX_SUM, prefix_sum
-from wholeprog.kernels.operands import Call, raw, record
-from wholeprog.kernels.selection import OPERATIONS, Entry, Operation, at_most
-from wholeprog.kernels.variants import Template, Variant, blocks
+from wholeprog.kernels.operands import CatalogCall, raw, record
+from wholeprog.kernels.selection import OPERATIONS, CatalogOperation, Entry, at_most
+from wholeprog.kernels.variants import KernelTemplate, Variant, blocks
 
-_BY_RANK = Template("sort_counts.cu", "sort_by_rank")
-_COUNT_DIGITS = Template("sort_counts.cu", "count_digits")
-_IN_BLOCK = Template("sort_tiles.cu", "sort_in_block")
-_BY_DIGIT = Template("sort_tiles.cu", "sort_by_digit")
-_TOP_K = Template("top_k.cu", "top_k")
+_BY_RANK = KernelTemplate("sort_counts.cu", "sort_by_rank")
+_COUNT_DIGITS = KernelTemplate("sort_counts.cu", "count_digits")
+_IN_BLOCK = KernelTemplate("sort_tiles.cu", "sort_in_block")
+_BY_DIGIT = KernelTemplate("sort_tiles.cu", "sort_by_digit")
+_TOP_K = KernelTemplate("top_k.cu", "top_k")
 
 _ORDER = np.dtype([(name, "u8") for name in ("sign", "infinity", "reverse")])
 _DIGIT_BITS = 8
@@ -45,7 +45,7 @@ def _register(name: str) -> None:
         passes = _BY_DIGIT.each(_word(dtype), _VALUE_WORDS[name])
         return [_COUNT_DIGITS(_word(dtype)), *PREFIX_SUM.variants(U32), *passes]
 
-    Operation(
+    CatalogOperation(
         name,
         "length [rows]",
         Entry(
@@ -75,7 +75,7 @@ def _register(name: str) -> None:
 for _name in _VALUE_WORDS:
     _register(_name)
 
-_SELECT = Operation(
+_SELECT = CatalogOperation(
     "top_k",
     "length k [rows]",
     Entry(
@@ -90,14 +90,14 @@ _SELECT = Operation(
 
 def sort(keys: View, out: View, *, descending: bool = False, using: str | None = None) -> Schedule:
     """out = numpy.sort(keys). Equal keys keep their order, in either direction."""
-    call = Call("sort", {"keys": keys}, {"out": out})
+    call = CatalogCall("sort", {"keys": keys}, {"out": out})
     call.dtype()
     return sorted_by(call, keys, None, out, None, descending, using)
 
 
 def argsort(keys: View, out: View, *, descending: bool = False, using: str | None = None) -> Schedule:
     """out = numpy.argsort(keys, stable=True)."""
-    call = Call("argsort", {"keys": keys}, {"out": out})
+    call = CatalogCall("argsort", {"keys": keys}, {"out": out})
     call.dtype_among(INDICES, "out")
     return sorted_by(call, keys, None, None, out, descending, using)
 
@@ -112,7 +112,7 @@ def sort_pairs(
     using: str | None = None,
 ) -> Schedule:
     """Sort the keys, and move a value with each."""
-    call = Call(
+    call = CatalogCall(
         "sort_pairs", {"keys": keys, "values": values}, {"keys_out": keys_out, "values_out": values_out}
     )
     call.dtype("keys", "keys_out")
@@ -137,7 +137,9 @@ def top_k(
     items that stand at the chosen positions.
     """
     writes = {"values": values, "indices": indices, "payload_out": payload_out}
-    call = Call("top_k", {"x": x, "payload": payload}, writes, optional=["indices", "payload", "payload_out"])
+    call = CatalogCall(
+        "top_k", {"x": x, "payload": payload}, writes, optional=["indices", "payload", "payload_out"]
+    )
     call.flags(largest=largest)
     call.dtype_among(INDICES, "indices")
     if (payload is None) != (payload_out is None):
@@ -160,7 +162,7 @@ def top_k(
 
 
 def sorted_by(
-    call: Call,
+    call: CatalogCall,
     keys: View,
     values: View | None,
     keys_out: View | None,
@@ -177,7 +179,8 @@ def sorted_by(
         return call.nothing()
     types = _word(keys.dtype), _word(U32 if values_out is None else values_out.dtype)
     order = _order(keys.dtype, descending)
-    keys, values, keys_out, values_out = arrays = _bits(keys), *map(_bits, (values, keys_out, values_out))
+    keys, values, keys_out, values_out = _bits(keys), _bits(values), _bits(keys_out), _bits(values_out)
+    arrays = keys, values, keys_out, values_out
     if entry == "rank":
         return _BY_RANK(*types).launch(*arrays, keys.size, length, order, grid=blocks(keys.size))
     if entry == "block":

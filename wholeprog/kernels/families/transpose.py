@@ -11,26 +11,26 @@ import numpy as np
 from wholeprog.dsl.buffers import View
 from wholeprog.dsl.schedule import Schedule
 from wholeprog.kernels.dtypes import ANYTHING, WORDS, words
-from wholeprog.kernels.operands import Call, listed, raw, record, word_bytes
-from wholeprog.kernels.selection import Entry, Operation, Request
+from wholeprog.kernels.operands import CatalogCall, listed, raw, record, word_bytes
+from wholeprog.kernels.selection import CatalogOperation, Entry, KernelRequest
 from wholeprog.kernels.strided import strides_of as strides_of
-from wholeprog.kernels.variants import Template, blocks
+from wholeprog.kernels.variants import KernelTemplate, blocks
 
-_COPY_STRIDED = Template("transpose.cu", "copy_strided")
-_TRANSPOSE_TILES = Template("transpose.cu", "transpose_tiles")
+_COPY_STRIDED = KernelTemplate("transpose.cu", "copy_strided")
+_TRANSPOSE_TILES = KernelTemplate("transpose.cu", "transpose_tiles")
 
 _TILE = 32
 _MAX_AXES = 8
 _AXES = np.dtype([("count", "i4"), *((name, "u4", _MAX_AXES) for name in ("extents", "source", "target"))])
 
 
-def _needs_turning(request: Request) -> str | None:
+def _needs_turning(request: KernelRequest) -> str | None:
     return "the innermost axis stays innermost" if request["rows"] == 1 else None
 
 
 _DIRECT = Entry("direct", ANYTHING, "a thread moves up to 16 bytes", lambda t: _COPY_STRIDED.each(words(t)))
-_COPY = Operation("copy", "size", _DIRECT)
-TRANSPOSE = Operation(
+_COPY = CatalogOperation("copy", "size", _DIRECT)
+TRANSPOSE = CatalogOperation(
     "transpose",
     "rows columns [batch]",
     Entry(
@@ -53,7 +53,7 @@ class _Axis(NamedTuple):
 
 def copy(x: View, out: View, *, using: str | None = None) -> Schedule:
     """out = x."""
-    call = Call("copy", {"x": x}, {"out": out})
+    call = CatalogCall("copy", {"x": x}, {"out": out})
     call.match(x="*shape", out="*shape")
     _COPY.choose(call.dtype(), (x.size,), using)
     return _directly(x, out, [_Axis(x.size, 1, 1)]) if x.size else call.nothing()
@@ -61,7 +61,7 @@ def copy(x: View, out: View, *, using: str | None = None) -> Schedule:
 
 def transpose(x: View, out: View, *, axes: Sequence[int] | None = None, using: str | None = None) -> Schedule:
     """out = numpy.transpose(x, axes). By default the axes are reversed."""
-    call = Call("transpose", {"x": x}, {"out": out})
+    call = CatalogCall("transpose", {"x": x}, {"out": out})
     call.dtype()
     rank = len(x.shape)
     order = [call.axis(axis, rank) for axis in listed(range(rank)[::-1] if axes is None else axes)]
@@ -72,7 +72,7 @@ def transpose(x: View, out: View, *, axes: Sequence[int] | None = None, using: s
 
 
 def copy_with_strides(
-    call: Call, x: View, out: View, strides: Sequence[int], using: str | None = None
+    call: CatalogCall, x: View, out: View, strides: Sequence[int], using: str | None = None
 ) -> Schedule:
     """Fill `out` from `x`, where a step along each of its axes is so many elements."""
     axes = _merged(out.shape, strides)

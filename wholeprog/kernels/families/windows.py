@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from wholeprog.kernels.operands import Call, listed
+from wholeprog.kernels.operands import CatalogCall, listed
 
 # One value for all spatial axes, or one for each.
 PerAxis: TypeAlias = "int | Sequence[int]"
@@ -40,7 +40,7 @@ class Sliding:
         return count - (ceil_mode and (count - 1) * self.stride >= extent + self.before)
 
 
-def spatial_axes(call: Call, *names: str) -> int:
+def spatial_axes(call: CatalogCall, *names: str) -> int:
     """How many axes these operands have after their first two."""
     rank = len(call.shapes[names[0]])
     for name in names:
@@ -50,7 +50,7 @@ def spatial_axes(call: Call, *names: str) -> int:
     return rank - 2
 
 
-def per_axis(call: Call, name: str, value: object, count: int) -> list[object]:
+def per_axis(call: CatalogCall, name: str, value: object, count: int) -> list[object]:
     items = listed(value)
     if len(items) not in (1, count):
         call.refuse(
@@ -60,7 +60,12 @@ def per_axis(call: Call, name: str, value: object, count: int) -> list[object]:
 
 
 def slidings(
-    call: Call, extents: Sequence[int], window: PerAxis, stride: PerAxis, padding: Padding, dilation: PerAxis
+    call: CatalogCall,
+    extents: Sequence[int],
+    window: PerAxis,
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
 ) -> list[Sliding]:
     """The window along each of these axes."""
 
