@@ -101,10 +101,14 @@ class Target(str):
     """What differs between GPUs. As a string it is the target's name, which is all that users need of it.
 
     Attributes:
-        chip: the card whose published figures stand for the target. `wholeprog.figures` has them.
+        sm: the number that NVIDIA's compilers know it by.
+        chip: the card whose published figures stand for the target. `wholeprog.figures` must have them.
         isa: the target whose instruction encodings this one shares.
         runs: the SM numbers of the cubins that it runs.
         spa_version: as sent with SET_SPA_VERSION, and as the kernel driver reports the SM version.
+        other_sm_versions: what else the driver's headers say that it may report.
+        integrated: it has no video memory. This alone tells GB10 from GB202.
+        float8: it has conversions and tensor-core products for 8-bit floats.
         sm_count: of the card named in `chip`. The launcher writes the real count when it loads an image.
         barriers_per_sm: as cuda_occupancy.h has it. None where barriers do not limit the resident blocks.
         max_cluster_blocks: 0 where there are no clusters.
@@ -135,6 +139,9 @@ class Target(str):
     host_wait: str
     shared_base: int
     bank0: Bank0
+    other_sm_versions: tuple[int, ...] = ()
+    integrated: bool = False
+    float8: bool = False
 
     def __new__(cls, *, name: str, **facts: object) -> Target:
         return super().__new__(cls, name)
@@ -202,6 +209,7 @@ SM89 = replace(
     compute_class=0xC9C0,
     spa_version=0x0809,
     sass_version=0x89,
+    float8=True,
     sm_count=128,
     blocks_per_sm=24,
 )
@@ -218,6 +226,7 @@ SM90 = Target(
     sass_version=0x90,
     qmd_version=4,
     semaphore_address_bits=57,
+    float8=True,
     sm_count=132,
     warps_per_sm=64,
     blocks_per_sm=32,
@@ -261,6 +270,9 @@ SM121 = Target(
     sass_version=0xA4,
     qmd_version=5,
     semaphore_address_bits=57,
+    other_sm_versions=(0x0C01,),
+    integrated=True,
+    float8=True,
     sm_count=48,
     warps_per_sm=48,
     blocks_per_sm=24,
@@ -300,7 +312,16 @@ SM121 = Target(
     ),
 )
 
-SM120 = replace(SM121, name="sm_120", sm=120, chip="GB202 (RTX 5090)", runs=(120,), sm_count=170)
+SM120 = replace(
+    SM121,
+    name="sm_120",
+    sm=120,
+    chip="GB202 (RTX 5090)",
+    runs=(120,),
+    other_sm_versions=(0x0C00,),
+    integrated=False,
+    sm_count=170,
+)
 
 TARGETS = {target.name: target for target in (SM86, SM89, SM90, SM120, SM121)}
 

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import platform
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 
 import wholeprog as wp
 from tests.driver.model.facts import A100, GA10X, GB10, H100
-from wholeprog.encoding.targets import TARGETS
+from wholeprog.encoding.targets import SM86, TARGETS
 from wholeprog.runtime.selftest import ladder
 
 
@@ -31,6 +32,18 @@ def test_every_target_runs_the_demo_and_selftest_on_the_software_device(cli, tar
     expected = dict.fromkeys(["open", "semaphore", "copies", "reopen"], "passed") | expected
     assert [(step["name"], step["result"]) for step in report["steps"]] == list(expected.items())
     assert report["device"]["target"] == target and report["device"]["modelled"]
+
+
+@pytest.mark.parametrize("device", ["software", pytest.param("nvidia", marks=pytest.mark.long)])
+def test_a_row_alone_makes_a_target(install, cli, monkeypatch, device):
+    """No GPU has these limits, and nothing else in the project has heard of the name."""
+    limits = {"sm_count": 6, "warps_per_sm": 32, "blocks_per_sm": 8, "carveouts_kib": (0, 8, 16, 32, 64)}
+    row = replace(SM86, name="made_up", spa_version=0x80F, sass_version=0x8F, **limits)
+    monkeypatch.setitem(TARGETS, row.name, row)
+    install(replace(GA10X, target=row.name, sm_version=0x80F, tpc_masks=(7,)))
+    status, _, errors = cli("selftest", "--device", device, "--target", row.name)
+    assert status == 0, errors
+    assert (saved_report()["device"]["target"], saved_report()["device"]["sm_count"]) == (row.name, 6)
 
 
 def test_the_ladder_stops_at_the_first_failure_and_its_report_names_nobody(install, cli):

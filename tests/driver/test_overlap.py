@@ -196,6 +196,6 @@ def test_a_patch_writes_what_numpy_would(size, starts, counts, uniform):
         backing = memoryview(mmap.mmap(-1, len(expected)))
         (memory,) = device.allocate([Request(len(expected), wp.device.Usage.TABLE, backing=backing)])
         owner = patches.Patches(device._connection.stage)
-        patches.Patch(owner, memory.address, sites, size, fetched=uniform).write(values)
+        patches.WordPatch(owner, memory.address, sites, size, fetched=uniform).write(values)
         owner.submit(Nothing(), None).wait()
         assert bytes(backing) == expected.tobytes()

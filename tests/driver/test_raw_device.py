@@ -503,7 +503,7 @@ def test_the_system_calls_work_on_a_real_file(tmp_path):
     assert int.from_bytes(unread.raw, "little") == GRANULE
     with pytest.raises(OSError, match="Inappropriate ioctl"):
         system.ioctl(descriptor, 0xC020462B, system.new_buffer(b"", 32))
-    mapping = system.Mapping(descriptor, GRANULE)
+    mapping = system.CpuMapping(descriptor, GRANULE)
     system.close(descriptor)
     mapping.view[0] = ord("y")
     mapping.close()

@@ -30,8 +30,8 @@ TINYGRAD_BRANCHES = (570, 580, 610)
 # The classes from Ampere on. Their methods agree, except that address fields have grown.
 CLASS_PREFIX = re.compile(r"NV(?:C[5-9A]6F|C[6-9B-E]C0)_(\w+)")
 DRIVER_ENUMS = (
-    constants.Escape, constants.UvmCall, constants.Class, constants.Control, constants.Query,
-    constants.Status,
+    constants.Escape, constants.UvmCall, constants.Class, constants.RmControl, constants.Query,
+    constants.RmStatus,
 )  # fmt: skip
 # What the vendor's name for each member starts with.
 FIELD_ENUMS = {

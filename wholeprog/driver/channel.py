@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from wholeprog.device import Switch
 from wholeprog.driver import abi, memory, system
-from wholeprog.driver.constants import Class, Control
+from wholeprog.driver.constants import Class, RmControl
 from wholeprog.driver.gpu import USERMODE_CLASSES, Gpu
 from wholeprog.driver.uvm import UvmAddressSpace
 from wholeprog.encoding.targets import round_up
@@ -85,7 +85,7 @@ class GpuChannel:
         )
         self.handle = client.allocate(group, self.kind, parameters)
         self.engine_handle = client.allocate(self.handle, self.engine)
-        command = Control.NVC36F_CTRL_CMD_GPFIFO_GET_WORK_SUBMIT_TOKEN
+        command = RmControl.NVC36F_CTRL_CMD_GPFIFO_GET_WORK_SUBMIT_TOKEN
         token = client.control(self.handle, command, abi.SUBMIT_TOKEN).workSubmitToken
         space.register_channel(self.handle, self._context_addresses, undo)
         undo.add(self._forget_token)
@@ -121,7 +121,7 @@ class GpuChannel:
 
 
 @dataclass(frozen=True)
-class Group:
+class GroupGrants:
     """Channels that share a context, and so a fault, and what the driver granted them.
 
     Attributes:
@@ -145,7 +145,7 @@ def start_copy_group(
     group = client.allocate(gpu.device, Class.KEPLER_CHANNEL_GROUP_A, parameters)
     undo.add(client.free, gpu.device, group)
     channel.start(group, 0, space, undo)  # the driver refuses a context share here
-    client.control(group, Control.NVA06C_CTRL_CMD_GPFIFO_SCHEDULE, client.layouts.schedule, bEnable=1)
+    client.control(group, RmControl.NVA06C_CTRL_CMD_GPFIFO_SCHEDULE, client.layouts.schedule, bEnable=1)
 
 
 def start_group(
@@ -154,7 +154,7 @@ def start_group(
     channels: list[GpuChannel],
     switches: frozenset[Switch],
     undo: system.Undo,
-) -> Group:
+) -> GroupGrants:
     client = gpu.client
     parameters = abi.CHANNEL_GROUP.build(engineType=GRAPHICS_ENGINE)
     group = client.allocate(gpu.device, Class.KEPLER_CHANNEL_GROUP_A, parameters)
@@ -170,17 +170,17 @@ def start_group(
         undo.add(client.free, gpu.device, debugger)
     defers_faults = debugger is not None and not client.try_control(
         debugger,
-        Control.NV83DE_CTRL_CMD_DEBUG_SET_EXCEPTION_MASK,
+        RmControl.NV83DE_CTRL_CMD_DEBUG_SET_EXCEPTION_MASK,
         abi.EXCEPTION_MASK,
         exceptionMask=EXCEPTIONS_BUT_FATAL,
     )
-    client.control(group, Control.NVA06C_CTRL_CMD_GPFIFO_SCHEDULE, client.layouts.schedule, bEnable=1)
+    client.control(group, RmControl.NVA06C_CTRL_CMD_GPFIFO_SCHEDULE, client.layouts.schedule, bEnable=1)
     preemptible = Switch.DEFAULT_PREEMPTION not in switches and client.try_control(
         gpu.subdevice,
-        Control.NV2080_CTRL_CMD_GR_SET_CTXSW_PREEMPTION_MODE,
+        RmControl.NV2080_CTRL_CMD_GR_SET_CTXSW_PREEMPTION_MODE,
         abi.PREEMPTION_MODE,
         flags=SET_COMPUTE_PREEMPTION,
         hChannel=group,
         cilpPreemptMode=AT_ANY_INSTRUCTION,
     )
-    return Group(debugger, defers_faults, preemptible)
+    return GroupGrants(debugger, defers_faults, preemptible)

@@ -54,7 +54,7 @@ class Class(IntEnum):
     BLACKWELL_COMPUTE_B = 0xCEC0
 
 
-class Control(IntEnum):
+class RmControl(IntEnum):
     NV0000_CTRL_CMD_GPU_GET_ID_INFO_V2 = 0x205
     NV0080_CTRL_CMD_GPU_GET_CLASSLIST = 0x800201
     NV2080_CTRL_CMD_GPU_GET_NAME_STRING = 0x20800110
@@ -82,7 +82,7 @@ class Query(IntEnum):
     NV2080_CTRL_GR_INFO_INDEX_LITTER_NUM_SM_PER_TPC = 0x20
 
 
-class Status(IntEnum):
+class RmStatus(IntEnum):
     NV_OK = 0x0
     NV_ERR_BUSY_RETRY = 0x3
     NV_ERR_GPU_IS_LOST = 0xF

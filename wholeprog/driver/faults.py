@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from wholeprog.device import RawFault
 from wholeprog.driver import abi
-from wholeprog.driver.constants import Control
+from wholeprog.driver.constants import RmControl
 from wholeprog.driver.gpu import Gpu
 from wholeprog.errors import DeviceError
 
@@ -62,7 +62,7 @@ def add_detail(fault: RawFault, gpu: Gpu, debugger: int | None, channel: int) ->
             count = min(abi.SMS_PER_READ, gpu.sm_count - first)
             reply = gpu.client.control(
                 debugger,
-                Control.NV83DE_CTRL_CMD_DEBUG_READ_ALL_SM_ERROR_STATES,
+                RmControl.NV83DE_CTRL_CMD_DEBUG_READ_ALL_SM_ERROR_STATES,
                 abi.SM_ERRORS,
                 hTargetChannel=channel,
                 numSMsToRead=count,
@@ -82,7 +82,7 @@ def add_detail(fault: RawFault, gpu: Gpu, debugger: int | None, channel: int) ->
 
 
 def add_address(fault: RawFault, gpu: Gpu, debugger: int) -> RawFault:
-    reply = gpu.client.control(debugger, Control.NV83DE_CTRL_CMD_DEBUG_READ_MMU_FAULT_INFO, abi.MMU_FAULTS)
+    reply = gpu.client.control(debugger, RmControl.NV83DE_CTRL_CMD_DEBUG_READ_MMU_FAULT_INFO, abi.MMU_FAULTS)
     if reply["count"] == 0:
         return fault
     entry = abi.MMU_FAULT.parse(reply.mmuFaultInfoList)
@@ -94,7 +94,7 @@ def add_address(fault: RawFault, gpu: Gpu, debugger: int) -> RawFault:
 def add_channels_address(fault: RawFault, gpu: Gpu, channel: int) -> RawFault:
     """The channel keeps an MMU fault's address even where the debugger does not, and tells it once."""
     with suppress(DeviceError):
-        reply = gpu.client.control(channel, Control.NV906F_CTRL_CMD_GET_MMU_FAULT_INFO, abi.CHANNEL_FAULT)
+        reply = gpu.client.control(channel, RmControl.NV906F_CTRL_CMD_GET_MMU_FAULT_INFO, abi.CHANNEL_FAULT)
         address = reply.addrHi << 32 | reply.addrLo
         return replace(fault, detail=f"{fault.detail}; the MMU reports {address:#x}", address=address)
     return fault

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from wholeprog.driver import abi, nodes, rm, system
-from wholeprog.driver.constants import Class, Control, Escape, Query
-from wholeprog.encoding.targets import SM120, SM121, TARGETS, Target
+from wholeprog.driver.constants import Class, Escape, Query, RmControl
+from wholeprog.encoding.targets import TARGETS, Target
 from wholeprog.errors import DeviceError
 
 MOST_CARDS = 64  # the array must be at least as long as the host has GPUs
@@ -19,8 +19,6 @@ COPY_ENGINE_TYPES = range(9, 19)  # NV2080_ENGINE_TYPE_COPY0 to COPY9
 BELONGS_TO_GRAPHICS = 1  # among a copy engine's capabilities
 BOOST_TO_MAX_FOR_CUDA, UNTIL_CLEARED = 0x12, 0xFFFF_FFFF
 GB10 = (0x1B0, 0xB)  # architecture and implementation; NVIDIA's sources call the chip GB20B
-# The headers have SM versions for 12.0 and 12.1, though GB202 and GB10 both report 10.4 today.
-OTHER_SM_VERSIONS = {SM120.name: 0x0C00, SM121.name: 0x0C01}
 USERMODE_CLASSES = (Class.HOPPER_USERMODE_A, Class.TURING_USERMODE_A)
 COPY_CLASSES = (Class.BLACKWELL_DMA_COPY_B, Class.HOPPER_DMA_COPY_A, Class.AMPERE_DMA_COPY_B)
 
@@ -62,17 +60,17 @@ class Gpu:
     def __init__(self, client: rm.Client, card: Card, undo: system.Undo) -> None:
         self.client, self.card = client, card
         self.node = client.open_node(card.node, undo)  # while open, it is the right to allocate the device
-        command = Control.NV0000_CTRL_CMD_GPU_GET_ID_INFO_V2
+        command = RmControl.NV0000_CTRL_CMD_GPU_GET_ID_INFO_V2
         instance = client.control(client.handle, command, abi.ID_INFO, gpuId=card.gpu_id).deviceInstance
         parameters = abi.DEVICE.build(deviceId=instance, hClientShare=client.handle)
         self.device = client.allocate(client.handle, Class.NV01_DEVICE_0, parameters)
         undo.add(client.free, client.handle, self.device)
         self.subdevice = client.allocate(self.device, Class.NV20_SUBDEVICE_0, abi.SUBDEVICE.build())
 
-        command = Control.NV2080_CTRL_CMD_GPU_GET_NAME_STRING
+        command = RmControl.NV2080_CTRL_CMD_GPU_GET_NAME_STRING
         self.name = rm.c_string(client.control(self.subdevice, command, client.layouts.name).gpuNameString)
         self.classes = self._read_classes()
-        chip = client.control(self.subdevice, Control.NV2080_CTRL_CMD_MC_GET_ARCH_INFO, abi.ARCH_INFO)
+        chip = client.control(self.subdevice, RmControl.NV2080_CTRL_CMD_MC_GET_ARCH_INFO, abi.ARCH_INFO)
         is_gb10 = (chip.architecture, chip.implementation) == GB10
         self.has_video_memory = Class.NV01_MEMORY_LOCAL_USER in self.classes and not is_gb10
         self.sm_version, self.warps_per_sm, gpcs, sms_per_tpc = self._query(
@@ -86,7 +84,7 @@ class Gpu:
         self.sm_count = self.tpc_count * sms_per_tpc
 
     def _read_classes(self) -> frozenset[int]:
-        command = Control.NV0080_CTRL_CMD_GPU_GET_CLASSLIST  # its V2 changes size in almost every branch
+        command = RmControl.NV0080_CTRL_CMD_GPU_GET_CLASSLIST  # its V2 changes size in almost every branch
         count = self.client.control(self.device, command, abi.CLASS_LIST).numClasses
         classes = (ctypes.c_uint32 * count)()
         address = ctypes.addressof(classes)
@@ -97,7 +95,7 @@ class Gpu:
         entries = system.new_buffer(b"".join(abi.INFO_ENTRY.build(index=query) for query in queries))
         self.client.control(
             self.subdevice,
-            Control.NV2080_CTRL_CMD_GR_GET_INFO,
+            RmControl.NV2080_CTRL_CMD_GR_GET_INFO,
             abi.GR_INFO,
             grInfoListSize=len(queries),
             grInfoList=ctypes.addressof(entries),
@@ -106,7 +104,7 @@ class Gpu:
 
     def _count_tpcs(self, gpcs: int) -> int:
         """The queries give the full chip's counts; the masks say what this card has left of it."""
-        command = Control.NV2080_CTRL_CMD_GR_GET_TPC_MASK
+        command = RmControl.NV2080_CTRL_CMD_GR_GET_TPC_MASK
         replies = [self.client.control(self.subdevice, command, abi.TPC_MASK, gpcId=i) for i in range(gpcs)]
         count = sum(int(reply.tpcMask).bit_count() for reply in replies)
         if count == 0:
@@ -114,14 +112,11 @@ class Gpu:
         return count
 
     def _find_target(self) -> Target:
-        # GB10 and GB202 have the same compute class and SM version. Only the first lacks video memory.
-        ruled_out = SM121 if self.has_video_memory else SM120
         for target in TARGETS.values():
-            versions = (target.spa_version, OTHER_SM_VERSIONS.get(target.name))
             if (
-                target is not ruled_out
+                target.integrated != self.has_video_memory
                 and target.compute_class in self.classes
-                and self.sm_version in versions
+                and self.sm_version in (target.spa_version, *target.other_sm_versions)
             ):
                 return target
         offered = ", ".join(f"{number:#x}" for number in sorted(self.classes) if number & 0xFF == 0xC0)
@@ -144,7 +139,7 @@ class Gpu:
         """Without this a GPU may stay at its idle clocks. The request ends with the client."""
         return self.client.try_control(
             self.subdevice,
-            Control.NV2080_CTRL_CMD_PERF_BOOST,
+            RmControl.NV2080_CTRL_CMD_PERF_BOOST,
             abi.PERF_BOOST,
             flags=BOOST_TO_MAX_FOR_CUDA,
             duration=UNTIL_CLEARED,
@@ -152,7 +147,7 @@ class Gpu:
 
     def independent_copy_engine(self) -> int | None:
         """The type of a copy engine that is scheduled apart from the graphics engine, if there is one."""
-        command = Control.NV2080_CTRL_CMD_CE_GET_CAPS_V2
+        command = RmControl.NV2080_CTRL_CMD_CE_GET_CAPS_V2
         for engine in COPY_ENGINE_TYPES:
             with suppress(DeviceError):  # the chip has no engine of this number
                 reply = self.client.control(
@@ -163,14 +158,14 @@ class Gpu:
         return None
 
     def uuid(self) -> bytes:
-        command = Control.NV2080_CTRL_CMD_GPU_GET_GID_INFO
+        command = RmControl.NV2080_CTRL_CMD_GPU_GET_GID_INFO
         reply = self.client.control(self.subdevice, command, abi.GID_INFO, flags=BINARY_UUID, length=16)
         return bytes(reply.data[:16])
 
     def free_video_bytes(self) -> int:
         reply = self.client.control(
             self.subdevice,
-            Control.NV2080_CTRL_CMD_FB_GET_INFO_V2,
+            RmControl.NV2080_CTRL_CMD_FB_GET_INFO_V2,
             self.client.layouts.memory_info,
             fbInfoListSize=1,
             fbInfoList=abi.INFO_ENTRY.build(index=Query.NV2080_CTRL_FB_INFO_INDEX_HEAP_FREE),

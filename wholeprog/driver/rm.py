@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from wholeprog.driver import abi, nodes, system
-from wholeprog.driver.constants import Class, Control, Escape, Status
+from wholeprog.driver.constants import Class, Escape, RmControl, RmStatus
 from wholeprog.driver.cstruct import CStruct
 from wholeprog.errors import DeviceError
 
@@ -23,21 +23,21 @@ HOST_PAGES = 0x4000_1010  # NVOS02's flags: not mapped by RM, cached by the CPU,
 FIRST_OWN_HANDLE = 0x1000  # far below those that the driver makes up
 
 ADVICE = {
-    Status.NV_ERR_NO_MEMORY: "there is not enough free memory",
-    Status.NV_ERR_INSUFFICIENT_PERMISSIONS: "this process may not use the GPU",
-    Status.NV_ERR_GPU_IS_LOST: "the GPU has stopped answering, and the machine needs a reboot",
-    Status.NV_ERR_RESET_REQUIRED: "the GPU needs a reset by its administrator",
-    Status.NV_ERR_STATE_IN_USE: "another process may hold the GPU in exclusive compute mode",
-    Status.NV_ERR_INVALID_STATE: "MIG and confidential computing are not supported, so both must be off",
+    RmStatus.NV_ERR_NO_MEMORY: "there is not enough free memory",
+    RmStatus.NV_ERR_INSUFFICIENT_PERMISSIONS: "this process may not use the GPU",
+    RmStatus.NV_ERR_GPU_IS_LOST: "the GPU has stopped answering, and the machine needs a reboot",
+    RmStatus.NV_ERR_RESET_REQUIRED: "the GPU needs a reset by its administrator",
+    RmStatus.NV_ERR_STATE_IN_USE: "another process may hold the GPU in exclusive compute mode",
+    RmStatus.NV_ERR_INVALID_STATE: "MIG and confidential computing are not supported, so both must be off",
 }
 
 
 def check_status(action: str, status: int) -> None:
-    if status == Status.NV_OK:
+    if status == RmStatus.NV_OK:
         return
     if status == UNWRITTEN:
         raise DeviceError(f"{action} left its status unwritten: the driver lays this request out differently")
-    known = next((member for member in Status if member == status), None)
+    known = next((member for member in RmStatus if member == status), None)
     reason = f"status {status:#x}" if known is None else f"{known.name} ({status:#x})"
     advice = f"; {ADVICE[known]}" if known in ADVICE else ""
     raise DeviceError(f"{action} failed with {reason}{advice}")
@@ -135,7 +135,7 @@ class Client:
         reply = abi.FREE.parse(escape(action, self.descriptor, Escape.NV_ESC_RM_FREE, request))
         check_status(action, reply.status)
 
-    def control(self, handle: int, command: Control, layout: CStruct, **values: object) -> Any:
+    def control(self, handle: int, command: RmControl, layout: CStruct, **values: object) -> Any:
         buffer = system.new_buffer(layout.build(**values))
         request = abi.CONTROL.build(
             hClient=self.handle,
@@ -149,7 +149,7 @@ class Client:
         check_status(command.name, reply.status)
         return layout.parse(buffer.raw)
 
-    def try_control(self, handle: int, command: Control, layout: CStruct, **values: object) -> bool:
+    def try_control(self, handle: int, command: RmControl, layout: CStruct, **values: object) -> bool:
         """Send a control that the device can do without. Returns whether the driver took it."""
         try:
             self.control(handle, command, layout, **values)
@@ -168,7 +168,7 @@ class Client:
 
     def map(
         self, device: int, memory: int, size: int, node: str, address: int | None = None
-    ) -> system.Mapping:
+    ) -> system.CpuMapping:
         """Map an object for the CPU: system memory through the control node, the rest through the GPU's."""
         number = Escape.NV_ESC_RM_MAP_MEMORY
         fields = {"hClient": self.handle, "hDevice": device, "hMemory": memory, "length": size}
@@ -178,7 +178,7 @@ class Client:
             request = abi.MAP_WITH_FD.build(params=fields | {"status": UNWRITTEN}, fd=descriptor)
             reply = abi.MAP_WITH_FD.parse(escape(number.name, self.descriptor, number, request))
             check_status(number.name, reply.params.status)
-            return system.Mapping(descriptor, size, address)
+            return system.CpuMapping(descriptor, size, address)
         except OSError as error:
             raise DeviceError(f"mmap of {size:,} bytes of {node} failed: {error.strerror}") from None
         finally:

@@ -95,7 +95,7 @@ def address_of(view: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(view))
 
 
-class Mapping:
+class CpuMapping:
     """A shared mapping that holds no descriptor, unlike Python's own: a plan may have thousands."""
 
     def __init__(self, descriptor: int, size: int, address: int | None = None) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from wholeprog.driver import abi, nodes, rm, system
-from wholeprog.driver.constants import Class, Status, UvmCall
+from wholeprog.driver.constants import Class, RmStatus, UvmCall
 from wholeprog.driver.cstruct import CStruct
 from wholeprog.driver.gpu import Gpu
 
@@ -57,7 +57,7 @@ class UvmAddressSpace:
         undo.add(system.close, descriptor)
         call = UvmCall.UVM_MM_INITIALIZE
         status = request(descriptor, call, abi.UVM_MM_INITIALIZE, uvmFd=self._descriptor)
-        if status != Status.NV_WARN_NOTHING_TO_DO:  # from a kernel that does not need it
+        if status != RmStatus.NV_WARN_NOTHING_TO_DO:  # from a kernel that does not need it
             rm.check_status(call.name, status)
 
     def map(self, address: int, size: int, memory: int, undo: system.Undo) -> None:

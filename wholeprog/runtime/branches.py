@@ -40,7 +40,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(eq=False)
-class Party:
+class EndedLaunch:
     """A launch that has ended. Its pieces are worked out only if it is in a branch."""
 
     ordinal: int
@@ -76,12 +76,12 @@ class _Marks:
     by_any: int = 0
     by_several: int = 0
     by_branch: dict[int, int] = field(default_factory=dict)
-    parties: dict[int, tuple[int, Party]] = field(default_factory=dict)  # with their branches, by ordinal
+    parties: dict[int, tuple[int, EndedLaunch]] = field(default_factory=dict)  # by ordinal, with branches
 
     def by_others(self, branch: int) -> int:
         return (self.by_any & ~self.by_branch.get(branch, 0)) | self.by_several
 
-    def add(self, branch: int, party: Party, bits: int) -> None:
+    def add(self, branch: int, party: EndedLaunch, bits: int) -> None:
         self.by_several |= bits & self.by_others(branch)
         self.by_any |= bits
         self.by_branch[branch] = self.by_branch.get(branch, 0) | bits
@@ -96,7 +96,9 @@ class _ForkRun:
         self._branch, self._turn = -1, 0  # a turn is a run of launches from one branch
         self._turn_of: dict[int, int] = {}
 
-    def add(self, branch: int, party: Party, unordered: Callable[[], Container[int]]) -> Iterator[RawFault]:
+    def add(
+        self, branch: int, party: EndedLaunch, unordered: Callable[[], Container[int]]
+    ) -> Iterator[RawFault]:
         self._turn += branch != self._branch
         self._branch = branch
         # A launch that runs again within its turn is in a loop of its branch. If other branches have run
@@ -112,7 +114,7 @@ class _ForkRun:
             yield race
 
     def _races(
-        self, branch: int, party: Party, unordered: Callable[[], Container[int]]
+        self, branch: int, party: EndedLaunch, unordered: Callable[[], Container[int]]
     ) -> Iterator[RawFault]:
         for (touch, page), bits in party.bitmaps.items():
             for other_touch in _CONFLICTS[Touch(touch)]:
@@ -127,7 +129,9 @@ class _ForkRun:
                         yield _race(party, Touch(touch), other, other_touch, page[0], address)
 
 
-def _race(party: Party, touch: Touch, other: Party, other_touch: Touch, space: int, address: int) -> RawFault:
+def _race(
+    party: EndedLaunch, touch: Touch, other: EndedLaunch, other_touch: Touch, space: int, address: int
+) -> RawFault:
     detail = (
         f"{_NOUNS[touch]} at {address:#x} races with {_NOUNS[other_touch]} in another concurrent branch. "
         "The waits of this dispatch kept them apart, and the plan does not promise that"
@@ -154,7 +158,7 @@ def _race(party: Party, touch: Touch, other: Party, other_touch: Touch, space: i
     )
 
 
-class Branches:
+class ForkRaces:
     """The concurrent branches of one image."""
 
     def __init__(self, forks: Sequence[ForkSymbol]) -> None:
@@ -171,7 +175,7 @@ class Branches:
         self._runs: dict[int, dict[tuple[int, ...], _ForkRun]] = defaultdict(dict)
 
     def add(
-        self, submission: object, party: Party, unordered: Callable[[], Container[int]]
+        self, submission: object, party: EndedLaunch, unordered: Callable[[], Container[int]]
     ) -> Iterator[RawFault]:
         """Note a launch that has ended, and give its races.
 

@@ -21,7 +21,7 @@ from wholeprog.runtime.channel import Channel, control_bytes
 from wholeprog.runtime.footprints import ProgramWatch, Watcher, needs_watching
 from wholeprog.runtime.loading import load
 from wholeprog.runtime.memory import Allocation, DeviceHeap, Request
-from wholeprog.runtime.patches import Stage
+from wholeprog.runtime.patches import CommandStage
 from wholeprog.runtime.printf import Printer
 from wholeprog.runtime.program import Program
 from wholeprog.validation import checked_integer
@@ -49,7 +49,7 @@ class _Connection:
             assert self._control.memory
             self.channel = Channel(raw, self._control.memory)
             raw.name_findings(self.channel.name_finding)
-            self.stage = Stage(self.heap, self.channel, raw.facts)
+            self.stage = CommandStage(self.heap, self.channel, raw.facts)
             self.printer = Printer(self.channel)
         except BaseException:
             raw.close()

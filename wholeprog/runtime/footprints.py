@@ -22,7 +22,7 @@ from wholeprog.image.effects import NOT_TEMPORARY, Access, Effects, passes_at
 from wholeprog.image.symbols import Anchor, Role
 from wholeprog.plan.effects import Use
 from wholeprog.regions.services import GRID_WORKSPACE
-from wholeprog.runtime.branches import Branches, Party, Piece
+from wholeprog.runtime.branches import EndedLaunch, ForkRaces, Piece
 from wholeprog.runtime.channel import Channel, Submission
 from wholeprog.runtime.faults import Namer
 from wholeprog.runtime.loaded import Loaded
@@ -67,7 +67,7 @@ class ProgramWatch:
             if anchor < Anchor.FIRST_STORAGE or anchor in services
         ]
         self.exempt = _merged([(each.address, each.address + each.size) for each in own])
-        self.branches = Branches(description.forks)
+        self.branches = ForkRaces(description.forks)
         self.lifetimes: dict[int, tuple[tuple[int, ...], int, object]] = {}
 
     def expect(self, submission: Submission, namer: Namer, scalars: Mapping[str, int]) -> None:
@@ -102,7 +102,7 @@ class _Run:
             for fault in self._false_promises(effects, ordinal, qmd, touched):
                 device.report(fault)
         if description.forks:
-            party = Party(ordinal, qmd, lambda: list(self._pieces(effects, touched)))
+            party = EndedLaunch(ordinal, qmd, lambda: list(self._pieces(effects, touched)))
             for race in self.program.branches.add(self.token, party, device.unordered_launches):
                 device.report(race)
 

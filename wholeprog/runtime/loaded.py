@@ -19,7 +19,7 @@ from wholeprog.qmd.codec import decode_qmd
 from wholeprog.qmd.versions import qmd_version
 from wholeprog.regions.services import GRID_WORKSPACE
 from wholeprog.runtime.memory import Allocation
-from wholeprog.runtime.patches import Patch, Patches
+from wholeprog.runtime.patches import Patches, WordPatch
 from wholeprog.runtime.uses import MemoryUses
 
 # The tables that live in device memory. The GPFIFO table stays on the host, which feeds the ring from it.
@@ -55,7 +55,7 @@ class TableWords:
     table: TableName
     sites: Sites
     size: int
-    patch: Patch
+    patch: WordPatch
     base: int | NDArray[np.uint64] = 0
 
     def read_base(self, tables: Sequence[Bytes]) -> None:
@@ -95,14 +95,14 @@ class Loaded:
         self._host_tables: tuple[list[Bytes], Sequence[int]] | None = (tables, tuple(anchors))
         self.grid_barrier = next(
             (
-                Patch(patches, anchors[anchor], Sites.at(0), GRID_WORKSPACE.section.size, fetched=False)
+                WordPatch(patches, anchors[anchor], Sites.at(0), GRID_WORKSPACE.section.size, fetched=False)
                 for anchor, storage in enumerate(description.storages, Anchor.FIRST_STORAGE)
                 if (storage.role, storage.name) == (Role.MODULE, GRID_WORKSPACE.section.name)
             ),
             None,
         )
         self._patchables: list[TableWords] = []
-        self._single_words: dict[tuple[int, int], Patch] = {}
+        self._single_words: dict[tuple[int, int], WordPatch] = {}
 
     def patchable(self, table: TableName, sites: Sites, size: int) -> TableWords:
         """Words to change later. Asking is cheapest before `forget_tables`."""
@@ -113,7 +113,7 @@ class Loaded:
 
     def _words(self, table: TableName, sites: Sites, size: int) -> TableWords:
         address, fetched = self.anchors[TABLE_ANCHORS[table]], table is TableName.PUSHBUFFER
-        return TableWords(table, sites, size, Patch(self.patches, address, sites, size, fetched=fetched))
+        return TableWords(table, sites, size, WordPatch(self.patches, address, sites, size, fetched=fetched))
 
     def forget_tables(self) -> None:
         """The tables that were loaded may be the device's own memory, which patches are about to change."""
@@ -168,7 +168,7 @@ class Loaded:
         size = 4 if len(data) % 4 == 0 else 1
         if data and (key := (address, len(data))) not in self._single_words:
             sites = Sites.at(0, (len(data) // size, size))
-            self._single_words[key] = Patch(self.patches, address, sites, size, fetched=False)
+            self._single_words[key] = WordPatch(self.patches, address, sites, size, fetched=False)
         if data:
             self._single_words[key].write(np.frombuffer(data, f"<u{size}")[:, None])
 

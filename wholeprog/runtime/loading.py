@@ -18,11 +18,13 @@ from wholeprog.plan.layout import BUFFER_ALIGNMENT
 from wholeprog.runtime.arrays import DeviceArray
 from wholeprog.runtime.loaded import TABLE_ANCHORS, Loaded, relocate
 from wholeprog.runtime.memory import DeviceHeap, Request
-from wholeprog.runtime.patches import Patches, Stage
+from wholeprog.runtime.patches import CommandStage, Patches
 from wholeprog.runtime.switches import blank_suspect_methods
 
 
-def load(description: Description, heap: DeviceHeap, stage: Stage, bind: Mapping[str, DeviceArray]) -> Loaded:
+def load(
+    description: Description, heap: DeviceHeap, stage: CommandStage, bind: Mapping[str, DeviceArray]
+) -> Loaded:
     facts, shared = stage.facts, bound_arrays(description, heap, bind)
     stored = description.anchor_values
     program, qmd, pushbuffer, _ = (recipe.size for recipe in description.recipes)

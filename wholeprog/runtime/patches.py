@@ -56,7 +56,7 @@ class _Commands:
     sites: Offsets
 
 
-class Patch:
+class WordPatch:
     """The unsigned words of `size` bytes at some sites of device memory, counted from `address`."""
 
     def __init__(self, owner: Patches, address: int, sites: Sites, size: int, *, fetched: bool) -> None:
@@ -121,13 +121,13 @@ class Patches:
         waiting: those that the next submission must carry, oldest first.
     """
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: CommandStage) -> None:
         self.pitched = Switch.SINGLE_LINE_UPLOADS not in stage.facts.switches
-        self.waiting: dict[Patch, None] = {}
-        self._written: dict[Patch, None] = {}
+        self.waiting: dict[WordPatch, None] = {}
+        self._written: dict[WordPatch, None] = {}
         self._stage = stage
 
-    def note(self, patch: Patch) -> None:
+    def note(self, patch: WordPatch) -> None:
         for patches in (self._written, self.waiting):
             patches.pop(patch, None)
             patches[patch] = None
@@ -144,7 +144,7 @@ class Patches:
 
 
 @dataclass
-class _Chunk:
+class _StagingChunk:
     """Host memory that holds commands. `busy_until` is the channel's count once they have all been read."""
 
     allocation: Allocation
@@ -152,17 +152,17 @@ class _Chunk:
     busy_until: int = 0
 
 
-class Stage:
+class CommandStage:
     """Host memory in which copies of patches wait for the GPU. One serves all of a device's programs."""
 
     def __init__(self, heap: DeviceHeap, channel: Channel, facts: DeviceFacts) -> None:
         self.facts, self._heap, self._channel = facts, heap, channel
         self._opening = methods.SET_OBJECT.send(facts.target.compute_class)  # the channel may be new
-        self._chunks: deque[_Chunk] = deque()  # oldest first; the last is being filled
+        self._chunks: deque[_StagingChunk] = deque()  # oldest first; the last is being filled
         self._used = 0
 
     def submit(
-        self, patches: Iterable[Patch], work: Work, uses: Uses, dropped: Callable[[], None]
+        self, patches: Iterable[WordPatch], work: Work, uses: Uses, dropped: Callable[[], None]
     ) -> Submission:
         parts: list[bytes | memoryview] = [self._opening]
         fetched = False
@@ -184,7 +184,7 @@ class Stage:
         self._used, chunk.busy_until = start + size, self._channel.submitted + len(entries)
         return self._channel.submit(work, uses, entries, dropped)
 
-    def _room_for(self, size: int) -> _Chunk:
+    def _room_for(self, size: int) -> _StagingChunk:
         chunks, channel = self._chunks, self._channel
         if channel.idle:
             self._used = 0
@@ -199,9 +199,9 @@ class Stage:
         self._used = 0
         return spare
 
-    def _new_chunk(self, size: int) -> _Chunk:
+    def _new_chunk(self, size: int) -> _StagingChunk:
         ends = (chunk.allocation.address + chunk.allocation.size for chunk in self._chunks)
         address = max(ends, default=_STAGING_ADDRESS) + _CHUNK_BYTES
         (allocation,) = self._heap.allocate([Request(size, Usage.STAGING, address)])
         assert allocation.memory
-        return _Chunk(allocation, allocation.memory.view())
+        return _StagingChunk(allocation, allocation.memory.view())

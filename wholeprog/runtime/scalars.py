@@ -155,7 +155,7 @@ def _given(names: Iterable[str], numbers: Mapping[str, int]) -> str:
     return " and ".join(f"scalar {name!r} is {numbers[name]}" for name in names)
 
 
-def _plain_numbers(dtype: DType) -> tuple[type | None, float, float]:
+def _plain_numbers(dtype: DType) -> tuple[Any, float, float]:
     """The type and range of the Python numbers that a dtype takes with no further check."""
     if is_integer(dtype):
         return int, *integer_range(dtype)

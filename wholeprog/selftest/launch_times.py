@@ -37,7 +37,7 @@ class LaunchTimes:
 
     def ours(self, dispatch: str, device: Device) -> Measurements:
         launch = compile(EMPTY_KERNEL)["empty"].launch(Buffer("word", np.uint32, 1), grid=1, block=1)
-        seconds = {}
+        seconds: dict[str, float] = {}
         for count in (1, LINE):
             image = Plan(repeat(count, lambda _: launch)).realize(device.target, dispatch=dispatch)
             with device.load(image) as program:

@@ -146,14 +146,10 @@ def conversions(target: Target) -> Iterator[Probe]:
     yield ptx("cvt.ftz.sat.f32.f32", "f32", "f32")
     yield from (ptx(f"cvt.sat.{kind}.s32", kind, "s32") for kind in ("s8", "u8", "s16", "u32"))
     yield from (ptx(f"cvt.pack.sat.{kind}.s32.b32", "b32", "s32", "s32", "b32") for kind in ("s8", "u8"))
-    for pair in ("e4m3x2", "e5m2x2") if _has_float8(target) else ():
+    for pair in ("e4m3x2", "e5m2x2") if target.float8 else ():
         yield ptx(f"cvt.rn.satfinite.{pair}.f32", pair, "f32", "f32")
         yield ptx(f"cvt.rn.satfinite.relu.{pair}.f16x2", pair, "f16x2")
         yield ptx(f"cvt.rn.f16x2.{pair}", "f16x2", pair)
-
-
-def _has_float8(target: Target) -> bool:
-    return target.sm >= 89
 
 
 def warps_and_atomics(target: Target) -> Iterator[Probe]:
@@ -196,7 +192,7 @@ def tensor_cores(target: Target) -> Iterator[Probe]:
         ("m16n8k16.row.col.s32.u8.u8.s32", "s32", 4, "b32", 2, 1),
         ("m8n8k16.row.col.satfinite.s32.s8.u8.s32", "s32", 2, "b32", 1, 1),
     ]
-    for eighth in ("e4m3", "e5m2") if _has_float8(target) else ():
+    for eighth in ("e4m3", "e5m2") if target.float8 else ():
         rows.append((f"m16n8k32.row.col.f32.{eighth}.{eighth}.f32", "f32", 4, f"{eighth}x4", 4, 2))
     for shape, total, sums, factor, a, b in rows:
         results, operands = (total,) * sums, (factor,) * (a + b) + (total,) * sums

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -77,7 +78,7 @@ def replay(device: Device, schedule: Schedule, runs: dict[int, list[int]], what:
                 expect(f"{what} with n = {value} under {dispatch}", program["out"].get(), wanted)
 
 
-def count_blocks(out: View, grid: object = 1) -> Schedule:
+def count_blocks(out: View, grid: Any = 1) -> Schedule:
     return kernels()["count_blocks"].launch(out, grid=grid, block=1)
 
 

@@ -73,3 +73,11 @@ extern "C" __global__ void callee_frame(unsigned* out, unsigned shift) {
 extern "C" __global__ void scalars(long long* out, signed char narrow, int word, long long wide) {
   *out = narrow + 1000LL * word + wide;
 }
+
+// Says that it runs, and waits about two seconds for the host's answer, which it echoes.
+extern "C" __global__ void handshake(volatile unsigned* words) {
+  words[0] = 1;
+  __threadfence();
+  for (long long start = clock64(); !words[1] && clock64() - start < 4000000000LL;) {}
+  words[2] = words[1];
+}

@@ -165,6 +165,20 @@ def scalars(device: Device) -> None:
         expect("the scalars' sums", program["out"].get(), wanted)
 
 
+def copies_beside_a_kernel(device: Device) -> None:
+    """The kernel echoes an answer only if the host's read and its write both end while it runs."""
+    launch = kernels()["handshake"].launch(Buffer("words", np.uint32, 3), grid=1, block=1)
+    with device.load(Plan(launch).realize(device.target)) as program:
+        words, submission = program["words"], program.submit()
+        deadline = time.monotonic() + KERNEL_SECONDS
+        while not (submission.done or words.get(wait=False)[0] or time.monotonic() > deadline):
+            pass
+        assert words.allocation.memory
+        words.allocation.memory.write(words.dtype.itemsize, np.array([7], words.dtype).data)
+        submission.wait(KERNEL_SECONDS)
+        expect("the handshake", words.get(), [1, 7, 7])
+
+
 def increments(count: int) -> Schedule:
     counter = Buffer("counter", np.uint32, 1)
     return repeat(count, lambda _: kernels()["increment"].launch(counter, grid=1, block=1))
@@ -237,5 +251,11 @@ KERNEL_STEPS = (
     Step("profile", profile),
     Step("launch time", launch_time),
     *FEATURE_STEPS,
+    Step(
+        "copies beside a kernel",
+        copies_beside_a_kernel,
+        applies=lambda facts: Switch.SHARED_COPY_GROUP not in facts.switches,
+        advice="copies wait for running kernels on this GPU, which costs time and gives no wrong result",
+    ),
     Step("callee frame", callee_frame, advice=CALLEE_ADVICE),  # last, since it is the likeliest to fault
 )
