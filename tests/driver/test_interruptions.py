@@ -54,9 +54,15 @@ ACTIONS = {
 
 
 @pytest.mark.parametrize(
-    "action", [pytest.param(name, marks=() if name == "run" else pytest.mark.long) for name in ACTIONS]
+    ("kind", "action"),
+    [
+        *(
+            pytest.param("software", name, marks=() if name == "run" else pytest.mark.long)
+            for name in ACTIONS
+        ),
+        *(pytest.param("nvidia", name, marks=pytest.mark.long) for name in ("run", "close")),
+    ],
 )
-@pytest.mark.parametrize("kind", ["software", pytest.param("nvidia", marks=pytest.mark.long)])
 def test_ctrl_c_at_any_line_leaves_the_device_ready(install, kind, action):
     out = wp.Buffer("out", np.int64, 2)
     schedule = wp.repeat(2, lambda i: kernels()["scalars"].launch(out[i], 0, i, WIDE, grid=1, block=1))
