@@ -70,7 +70,7 @@ class SoftwareDevice:
         self._memory = PageTable(shadowed=bool(check))
         self._loader = Loader(target, self._memory, sm_count, min(watchdog, 1 << 63))
         self.checks = check if isinstance(check, Checks) else Checks() if check else None
-        self._checking = self.checks and Checking(self._loader, self.checks)
+        self._checking = Checking(self._loader, self.checks) if self.checks else None
         self._engine = ComputeEngine(Host(self._loader, cores, self._checking))
         self._lock = threading.RLock()
         self._closed = False

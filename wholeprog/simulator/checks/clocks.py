@@ -129,9 +129,7 @@ class Published(Struct):
 
 def checks_bytes(shared_size: int, local_bytes: int) -> int:
     """The room that the checks need in a block's slot."""
-    return int(
-        BlockChecks.size + shadow.shadow_bytes(shared_size) + shadow.plane_bytes(shared_size + local_bytes)
-    )
+    return BlockChecks.size + shadow.shadow_bytes(shared_size) + shadow.plane_bytes(shared_size + local_bytes)
 
 
 def checks_of(worker: Worker, block: Block) -> BlockChecks:

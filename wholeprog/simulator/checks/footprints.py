@@ -123,7 +123,7 @@ def ranges_of(parts: Sequence[NDArray[np.uint64]]) -> Ranges:
     return ranges
 
 
-def _set_bits(bitmaps: NDArray[np.uint64]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+def _set_bits(bitmaps: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """The row of each, and its place in the row."""
     rows, words = np.nonzero(bitmaps)
     found = np.flatnonzero(np.unpackbits(bitmaps[rows, words].view(np.uint8), bitorder="little"))

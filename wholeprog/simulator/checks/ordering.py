@@ -71,7 +71,9 @@ def orders(steps: Mapping[int, Step]) -> dict[int, Order]:
         (*spinning, *peeled, *_seeds(steps, {*expanded, *locks(steps)}), *phase_tests), Order.POLL
     )
     marked |= dict.fromkeys(expanded.values(), Order.SEED)
-    if spinning or any(steps[pc].instruction.opcode == "ATOMS" for pc in polls):
+    swaps = [steps[pc].instruction for pc in polls if steps[pc].instruction.opcode == "ATOMS"]
+    # A loop that drops what its atomic returns, as a histogram's does, waits for nothing.
+    if spinning or any(swap.operands.get("d", RZ) != RZ for swap in swaps):
         marked |= {pc: Order.SIGNAL for pc in plain if _moves(steps[pc], Space.SHARED, Touch.STORE)}
     return {pc: marked.get(pc, Order.PLAIN) if pc in plain else Order.STRONG for pc in steps}
 

@@ -234,6 +234,9 @@ class _Request:
             heard.set(ir.maximum(heard, ir.select(is_flag, writer.time, 0)))
             if self.touch == Touch.ATOMIC:
                 lane.check_initial()
+            if self.space == Space.SHARED and self.touch != Touch.STORE:
+                with ir.when(observed):
+                    lane.note_signal()
 
         is_global = ir.constant(BOOL, self.space == Space.GLOBAL)
         # In a cluster, a flag in shared memory reaches other blocks too, and needs no fence of its own.
@@ -243,8 +246,6 @@ class _Request:
             clocks.release(worker, warp, mask, flags, is_global)
             with ir.when(reaches_blocks):
                 clocks.publish(worker, warp, mask, ~is_global)
-            with ir.when(self.order == Order.SIGNAL):
-                self.access.report(Suspicion.SHARED_FLAGS)
         if self.touch != Touch.STORE:
             how = ir.select(
                 is_global, Ordering.CLAIMED if self.touch == Touch.ATOMIC else Ordering.POLLED, Ordering.YES
@@ -324,6 +325,14 @@ class _Lane:
         for part in ir.counting(self.words):
             with ir.when(self.writers[part].reader.load().agreement == Agreement.INITIAL):
                 self.check_reader(self.writers[part])
+
+    def note_signal(self) -> None:
+        """Say so if all that orders this read after the word's last write is the guess that it was a flag."""
+        writer = self.writers.load()
+        with ir.when(self.access.shares_block(writer) & (writer.tag & STRONG == 0)):
+            signals = self.worker.launch.records[writer.pc].order == Order.SIGNAL
+            with ir.when(signals), ir.when(self.access.order_of(self.writers, ir.TRUE) == Ordering.NO):
+                self.access.report(Suspicion.SHARED_FLAGS, self.writers)
 
     def check_races(self, data: Value) -> None:
         for part in ir.counting(self.words):

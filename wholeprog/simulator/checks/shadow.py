@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import TypeVar
 
 from wholeprog.simulator.engine.state import Mapping
 from wholeprog.simulator.jit import ir
@@ -22,6 +22,8 @@ NARROW = 1 << 5  # strong, but only within its block
 AGREEMENT_SHIFT, GUARD_SHIFT, SERIAL_SHIFT = 6, 8, 10
 SERIALS = 1 << (32 - SERIAL_SHIFT)
 THREAD_BITS = 10  # of `ShadowEntry.place`, below the PC
+
+Size = TypeVar("Size", int, Value)
 
 _ENTRY_PLANES = 4
 # After each plane: room for a vector to overhang, and a skew, so that planes do not compete for a cache set.
@@ -109,12 +111,12 @@ class ShadowSlot:
         return advance(self.pointer, plane, self.stride)
 
 
-def plane_bytes(size: Any) -> Any:
+def plane_bytes(size: Size) -> Size:
     """For memory of this size, which is a Python number or a U64."""
     return ((size + 63) & -64) + _GAP
 
 
-def shadow_bytes(size: Any) -> Any:
+def shadow_bytes(size: Size) -> Size:
     return plane_bytes(size) * (2 * _ENTRY_PLANES)
 
 

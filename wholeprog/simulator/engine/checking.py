@@ -21,6 +21,7 @@ from wholeprog.simulator.engine.state import Checker
 from wholeprog.simulator.jit.native.linker import entry_point
 
 _RECENT_LAUNCHES = 4096
+_PUBLISHED_BYTES = clocks.PUBLISHERS * clocks.Published.size
 _UNWRITTEN_READS = (Suspicion.NEVER_WRITTEN, Suspicion.IN_FLIGHT)
 
 
@@ -71,7 +72,8 @@ class Checking:
         self._ending = 0, 0  # the serial number of the launch that ended last, and of its chain's first
         self._marking = 0  # the launch whose marks are in the pool
         self._marks: dict[int, list[NDArray[np.uint64]]] = {}  # taken out of it, for launches that go on
-        self._start_clock()
+        self._now = self._next_serial = self._ordered_before = 1
+        self._published = reserve(_PUBLISHED_BYTES)
 
     def admit(self, launch: Scheduled, core: CoreChecks, chain_start: int | None) -> None:
         """Give a launch that is about to start its serial number."""
@@ -140,17 +142,14 @@ class Checking:
         self._put_marks_aside()
         self._marks.clear()
         if self._next_serial > shadow.SERIALS // 2 or self._now > 1 << 31:
-            self._start_clock()
+            self._now = self._next_serial = self._ordered_before = 1
+            self._published = reserve(_PUBLISHED_BYTES)
             for region in self._loader.memory.regions:
                 region.renew_shadow()
 
     def forget(self) -> None:
         """Other code may come to lie at the same addresses."""
         self._passed.clear()
-
-    def _start_clock(self) -> None:
-        self._published = reserve(clocks.PUBLISHERS * clocks.Published.size)
-        self._now = self._next_serial = self._ordered_before = 1
 
     def _put_marks_aside(self) -> None:
         if self._marking:

@@ -18,7 +18,7 @@ from wholeprog.simulator.jit.native.values import Deferred, Value, constant, con
 _WIDEST_SPAN = 1 << 20  # of the offsets: with a wider one, lanes would wrap too often
 _RARELY_CROSSED = 28  # lanes are assumed to lie between two multiples of 2 to this power, or to a higher one
 # By the names of LLVM's instructions and intrinsics for unsigned operands. Python's numbers have their signs.
-_FOLDS: dict[str, Callable[[int, int], Any]] = {
+_FOLDS: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "and": operator.and_, "or": operator.or_,
     "xor": operator.xor, "umin": min, "umax": max,
 }  # fmt: skip
