@@ -60,7 +60,7 @@ PIPES = (
     Pipe("queued", "S2UR", late=True, write_order="special"),
     Pipe("ldcu", "LDCU", late=True),
     Pipe("bulk", "UGETNEXTWORKID"),  # ptxas overwrites its sources with no scoreboard
-    Pipe("queued", "USETMAXREG", late=True),
+    Pipe("queued", "USETMAXREG USETSHMSZ", late=True),
     Pipe("queued", "SYNCS", late=True, read_order="memory"),
     Pipe(
         "bulk",

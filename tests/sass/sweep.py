@@ -9,9 +9,12 @@ from collections import Counter, defaultdict
 from itertools import product
 from pathlib import Path
 
+import numpy as np
+
 from tests.sass.ptx_forms import FAMILIES
+from tests.sass.survey import packed_cubins
 from tests.support.nvdisasm import code_sections, squeezed, vendor_texts
-from tests.support.toolkit import tool
+from tests.support.toolkit import MAIN_TARGETS, tool
 from wholeprog import PlanError
 from wholeprog.cache import cache_key, cached
 from wholeprog.encoding.sass import decode, encode, format_instruction, parse_instruction
@@ -20,7 +23,8 @@ from wholeprog.encoding.targets import find_target
 from wholeprog.simulator.jit.handlers import handler_for
 from wholeprog.simulator.opcodes.emitter import Unsupported
 
-ARCHITECTURES = {"sm_86": "sm_86", "sm_90": "sm_90a", "sm_121": "sm_121a"}
+ARCHITECTURES = {"sm_86": "sm_86", "sm_90": "sm_90a", "sm_120": "sm_120a", "sm_121": "sm_121a"}
+MODIFIER_BITS = (1 << 33) - 1  # 72 to 104
 HEADER = ".version 9.4\n.target {}\n.address_size 64\n"
 WIDTHS = {"c": 8, "h": 16, "r": 32, "l": 64, "q": 128, "p": 1}
 TYPE = re.compile(r"\.(?:pred|(?:[usbf]|bf|tf)(\d+)|u?e(\d)m(\d))(?:x(\d))?(?=[. ])")
@@ -163,22 +167,44 @@ def failures(sources, target):
     return counts.total(), dict(failed)
 
 
+def library_forms(path, target):
+    """How many words a library has, and one for each opcode and set of modifier bits."""
+    count, chosen = 0, {}
+    for entry in packed_cubins(path.read_bytes(), target):
+        code = b"".join(code_sections(entry.unpack()).values())
+        low, high = np.frombuffer(code, "<u8").reshape(-1, 2).T
+        kinds, places = np.unique((low & 0xFFF) | (((high >> 8) & MODIFIER_BITS) << 12), return_index=True)
+        chosen |= {
+            kind: code[16 * at : 16 * at + 16] for kind, at in zip(kinds.tolist(), places, strict=True)
+        }
+        count += len(low)
+    return count, {path.name: b"".join(chosen.values())}
+
+
+def report(failed, most):
+    for (wrong, opcode), examples in sorted(failed.items()):
+        print(f"  {len(examples):5} {opcode} {wrong}")
+        for example in list({each.partition("from")[2]: each for each in examples}.values())[:most]:
+            print(f"          {example}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=list(FAMILIES))
     parser.add_argument("--target", action="append", choices=list(ARCHITECTURES))
+    parser.add_argument("--library", type=Path, help="sweep this shared library's cubins in place of PTX")
     parser.add_argument("--examples", type=int, default=1, help="how many to show of each opcode")
     given = parser.parse_args()
-    for target, family in product(given.target or ("sm_86", "sm_121"), given.families):
-        forms = compiled_forms(family, target)
-        words, failed = failures(forms, target)
-        print(f"{target} {family}: {len(forms):,} forms, {words:,} words", flush=True)
-        for (wrong, opcode), examples in sorted(failed.items()):
-            print(f"  {len(examples):5} {opcode} {wrong}")
-            for example in list({each.partition("from")[2]: each for each in examples}.values())[
-                : given.examples
-            ]:
-                print(f"          {example}")
+    for target in given.target or MAIN_TARGETS:
+        if given.library:
+            words, forms = library_forms(given.library, target)
+            print(f"{target} {given.library.name}: {words:,} words", flush=True)
+            report(failures(forms, target)[1], given.examples)
+        for family in () if given.library else given.families:
+            forms = compiled_forms(family, target)
+            words, failed = failures(forms, target)
+            print(f"{target} {family}: {len(forms):,} forms, {words:,} words", flush=True)
+            report(failed, given.examples)
 
 
 if __name__ == "__main__":

@@ -148,7 +148,7 @@ def test_control_fields_are_read():
     [
         (f"{C} FMAD R0, R1, R2, R3", "FMAD", "unknown opcode FMAD; did you mean"),
         (f"{C} TEX.LL R0, R1", "TEX", "TEX is not supported: it is for textures"),
-        (f"{C} UTMALDG.2D [UR8], [UR4]", "UTMALDG", r"it is for the tensor memory accelerator \(TMA\)"),
+        (f"{C} HGMMA R0", "HGMMA", "it is for Hopper's warpgroup matrices"),
         (f"{C} LDCU UR4, c[0x0][0x0]", "LDCU", "sm_86 has no LDCU; it is in sm_121"),
         (f"{C} FADD.SAT.FTZ R0, R1, R2", "FADD", r"in order, its suffixes are \[.FTZ\]\[.RN\|RM"),
         (f"{C} FADD R0, 1, R2", "FADD", "no form of FADD on sm_86 takes R, number, R; it has\n    FADD d:R"),

@@ -118,5 +118,8 @@ ROWS = [
     uniform_row("USETMAXREG", 0x9C8, [RESIZE.only("DEALLOC"), POOL], unused=[PD], a=unsigned(32, 10)),
     uniform_row("USETMAXREG", 0x9C8, [RESIZE.only("TRY_ALLOC"), POOL],
                 pd=PD.but(uniform=True, default=None), a=unsigned(32, 10)),
+    # It lowers the block's shared size, in bytes. cuBLAS has it, and PTX has no way to ask for it.
+    uniform_row("USETSHMSZ", 0x9C9, [flag("flush", 72).only("-")], a=unsigned(32, 20)),
+    uniform_row("USETSHMSZ", 0x9C9, [flag("flush", 72).only("FLUSH")]),
 ]
 # fmt: on

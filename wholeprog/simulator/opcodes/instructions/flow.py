@@ -127,6 +127,11 @@ def resize_registers(op: Op) -> None:
     op.write("pd", ir.TRUE)
 
 
+@emits("USETSHMSZ", unit=Unit.CONTROL)
+def shrink_shared(op: Op) -> None:
+    """The block keeps its shared memory here, so an access to the part that it gave up is not noticed."""
+
+
 @emits("LEPC", unit=Unit.CONTROL)
 def load_pc(op: Op) -> None:
     offset = op.number("target") if op.has("target") else op.pc * INSTRUCTION_BYTES
