@@ -331,6 +331,7 @@ class Loader:
         )
         low_bytes, high_bytes = round_up(low_bytes, 16), round_up(descriptor.local_bytes, 16)
         cluster = descriptor.cluster or (1, 1, 1)
+        turn = min(self.watchdog // 8, _POLLING_TURN) if program.polls else self.watchdog // 8
         launch = Launch.host(
             cluster=cluster,
             cluster_blocks=prod(cluster),
@@ -338,7 +339,8 @@ class Loader:
             records=ctypes.addressof(program.records),
             record_count=program.count,
             code_address=descriptor.program_address,
-            longest_turn=min(self.watchdog // 8, _POLLING_TURN) if program.polls else self.watchdog // 8,
+            # The blocks of a cluster keep in step, so that one which does not wait for the rest exits first.
+            longest_turn=0 if descriptor.cluster else turn,
             threads=threads,
             block_shape=block_shape(descriptor.block),
             warps=warps,
