@@ -11,7 +11,7 @@ from wholeprog.device import USER_ADDRESSES, Switch, Usage
 from wholeprog.driver import faults, memory, open_nvidia
 from wholeprog.encoding import methods
 from wholeprog.runtime.selftest import ladder
-from wholeprog.simulator.commands.channel import _Header
+from wholeprog.simulator.commands.channel import ChannelReader
 
 EXCEPTION_MASK, PERF_BOOST, PREEMPTION = 0x83DE0309, 0x2080200A, 0x20801210
 
@@ -157,13 +157,13 @@ def test_tables_and_buffers_live_in_the_gpus_own_memory_unless_switched(install,
 @pytest.fixture
 def sent(monkeypatch):
     """The names of the methods that reach the compute channel."""
-    names, action_for = set(), _Header._action_for
+    names, action_for = set(), ChannelReader._action_for
 
     def recording(channel, offset, subchannel):
         names.add(methods.METHODS[offset].name)
         return action_for(channel, offset, subchannel)
 
-    monkeypatch.setattr(_Header, "_action_for", recording)
+    monkeypatch.setattr(ChannelReader, "_action_for", recording)
     return names
 
 
@@ -202,11 +202,12 @@ def test_the_cpu_can_be_given_the_gpus_addresses(install, monkeypatch):
     kernel.assert_clean()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "switches",
     [
         pytest.param([each for each in Switch if each is not Switch.BAR0_DOORBELL], id="together"),
-        *(pytest.param([each], id=each.value, marks=pytest.mark.long) for each in Switch),
+        *(pytest.param([each], id=each.value) for each in Switch),
     ],
 )
 def test_the_selftest_passes_with_switches_and_reports_them(install, cli, switches):
