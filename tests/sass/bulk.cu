@@ -115,12 +115,12 @@ __global__ void number_blocks(unsigned *out) {
     out[0] = cluster[0], out[1] = cluster[1], out[2] = cluster[2], out[3] = rank(), out[4] = next;
 }
 
-// Block 1 leaves while block 0 has yet to read from `other`.
-__global__ void read_late(unsigned *out, int other) {
+// One block leaves while the other has yet to read from block `other`.
+__global__ void read_late(unsigned *out, int reader, int other) {
     *(unsigned *)tile = 7;
     sync_cluster();
-    if (rank()) return;
-    for (int pass = 0; pass < 200; pass++) __nanosleep(100);
+    if (rank() != reader) return;
+    __nanosleep(1000);
     asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(*out) : "r"(in_block(tile, other)));
 }
 

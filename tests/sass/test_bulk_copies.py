@@ -14,7 +14,7 @@ import pytest
 import wholeprog as wp
 from tests.support.rig import Rig
 from wholeprog.encoding.tensor_map import TENSOR_MAP, ElementType, TensorMap
-from wholeprog.regions import find_hazards
+from wholeprog.regions import Program, find_hazards, read_sass, write_sass
 
 SHARED = 32 * 1024
 TARGETS = ["sm_121", pytest.param("sm_90", marks=pytest.mark.long)]
@@ -303,15 +303,16 @@ def test_a_tile_is_multicast(check):
 
 
 @pytest.mark.parametrize(
-    ("other", "kind", "message"),
+    ("reader", "other", "kind", "message"),
     [
-        (1, "exited-block", "block 1 of the cluster, which has exited"),
-        (2, "shared-out-of-bounds", "that has 2"),
+        (0, 1, "exited-block", "block 1 of the cluster, which has exited"),
+        (1, 0, "exited-block", "block 0 of the cluster, which has exited"),
+        (0, 2, "shared-out-of-bounds", "block 2 of a cluster that has 2"),
     ],
 )
-def test_a_block_that_is_not_there_is_a_fault(other, kind, message):
+def test_a_block_that_is_not_there_is_a_fault(reader, other, kind, message):
     with pytest.raises(wp.DeviceFault, match=message) as caught:
-        run("read_late", wp.Buffer("out", np.uint32, 1), other, grid=2, block=1, cluster=2)
+        run("read_late", wp.Buffer("out", np.uint32, 1), reader, other, grid=2, block=1, cluster=2)
     assert caught.value.kind == kind
 
 
@@ -331,3 +332,14 @@ def test_a_cancelled_block_is_done_once_by_another(check):
 def test_the_compilers_schedule_has_no_hazards(target):
     module = kernels(target)
     assert [hazard for name in module for hazard in find_hazards(module[name].image(target))] == []
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_kernels_go_through_text_and_are_scheduled_afresh(target):
+    for name in kernels(target):
+        image = kernels(target)[name].image(target)
+        [program] = read_sass(write_sass([Program.from_image(image)]))
+        assert program.encoded().code == image.code
+        afresh = program.unscheduled().scheduled()
+        assert afresh.hazards() == []
+        assert all(each.control.read == 0 for each in afresh.instructions if each.opcode == "UTMACMDFLUSH")
