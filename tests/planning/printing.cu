@@ -48,9 +48,12 @@ extern "C" __global__ void checks(int* x) {
     x[x[threadIdx.x]] = 0;
 }
 
-struct Shape {
-    __device__ virtual ~Shape() {}
-    __device__ virtual int corners() const { return 0; }
+struct Abstract {
+    __device__ virtual ~Abstract() {}
+    __device__ virtual int corners() const = 0;
+};
+struct Shape : Abstract {
+    __device__ int corners() const override { return 0; }
 };
 struct Square : Shape {
     __device__ int corners() const override { return 4; }
@@ -59,7 +62,7 @@ struct Square : Shape {
 extern "C" __global__ void shapes(int* x, void* freed) {
     Shape plain;
     Square square;
-    Shape* volatile chosen = threadIdx.x % 2 ? &square : &plain;
+    Abstract* volatile chosen = threadIdx.x % 2 ? &square : &plain;
     x[threadIdx.x] = chosen->corners();
     free(freed);
 }

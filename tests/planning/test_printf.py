@@ -224,3 +224,31 @@ def test_tritons_print_and_assert(form, target, capsys):
         wp.run(image, {"x": 3 * np.arange(64)})
     printed = capsys.readouterr().out.splitlines()[:-1]
     assert sorted(printed) == sorted(f"pid (0, 0, 0) idx ({i:2}) value: {3 * i}" for i in range(32))
+
+
+@pytest.mark.long
+def test_a_bulk_copy_that_names_the_drivers_routine_runs_until_it_needs_it():
+    source = r"""
+    extern "C" __global__ void __cluster_dims__(2) fetch(const int* from, int* to, int step) {
+        __shared__ alignas(16) int tile[4];
+        __shared__ alignas(8) unsigned long long barrier;
+        unsigned landed = __cvta_generic_to_shared(&barrier), own = __cvta_generic_to_shared(tile), place;
+        asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(place) : "r"(own), "r"(blockIdx.x ^ step));
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async;"
+            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], 16;"
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], 16, [%0];"
+            "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], 0; @!p bra again; }"
+            :: "r"(landed), "r"(place), "l"(from) : "memory");
+        to[blockIdx.x] = tile[3];
+    }"""
+    fetch, to = wp.load(nvcc(source, "sm_121a"))["fetch"], wp.Buffer("to", np.int32, 2)
+
+    def results(step):
+        plan = wp.Plan(fetch.launch(X, to, np.int32(step), grid=2, block=1))
+        return wp.run(plan.realize("sm_121"), {"x": np.arange(64)})
+
+    assert results(0)["to"].tolist() == [3, 3]
+    with pytest.raises(
+        wp.DeviceFault, match="another block's shared memory needs a routine of the CUDA driver"
+    ):
+        results(1)
