@@ -16,6 +16,7 @@ from wholeprog.errors import PlanError, SassError
 from wholeprog.regions.kernel import CODE, Parameter, Section
 from wholeprog.regions.listing.data import DATA_DIRECTIVES, SectionReader
 from wholeprog.regions.listing.syntax import (
+    CONST,
     COUNT_DIRECTIVES,
     FORMAT_VERSION,
     KERNEL_SECTION,
@@ -180,6 +181,8 @@ class _Reader:
     def _describe_kernel(self, name: str, arguments: Arguments) -> None:
         kernel = self.kernel
         if name == "param":
+            if len(arguments.words) > 2 and arguments.words[1] == CONST.strip():
+                arguments.words[1:3] = [CONST + arguments.words[2]]
             if arguments.words[2:] == ["*"]:
                 arguments.words[1:] = [f"{arguments.words[1]}*"]
             parameter, type_ = arguments.expect(".param NAME TYPE [offset=BYTES]", 2, options=("offset",))

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
+
 from wholeprog.dtypes import BY_NAME, DType, checked_dtype
 from wholeprog.encoding.targets import Target
 from wholeprog.errors import PlanError
@@ -19,6 +21,7 @@ from wholeprog.regions.typed.program import Program
 FORMAT_VERSION = 1
 POINTER_BYTES = 8
 NO_NAME = "_"
+CONST = "const "
 
 # The directives that state a kernel's resources, each with its field of `Program`.
 COUNT_DIRECTIVES = ("registers", "barriers", "shared", "stack", "max_threads")
@@ -36,6 +39,7 @@ SECTION_BANKS = {
 
 _WORD = re.compile(r'(?:(\w+)\s*=\s*)?("(?:[^"\\]|\\.)*"|[^\s,"=]+)|[\s,]+')
 _BARE = re.compile(r"[\w.$]+", re.ASCII)
+_VECTOR = re.compile(r"(\w+)x([1-4])")
 _OPAQUE = re.compile(r"(bytes|struct)(\d{1,5})")
 
 
@@ -127,19 +131,29 @@ def dtype_text(dtype: DType | None) -> str | None:
 
 
 def read_parameter(name: str, type_: str, offset: int) -> Parameter:
+    """`type_` is as `parameter_type` spells it."""
     known_name = None if name == NO_NAME else name
     if opaque := _OPAQUE.fullmatch(type_):
         return Parameter(
             offset, number(opaque[2], 1), known_name, pointer=False if opaque[1] == "struct" else None
         )
-    if type_.endswith("*"):
-        dtype = None if type_ == "void*" else read_dtype(type_[:-1])
-        return Parameter(offset, POINTER_BYTES, known_name, dtype, pointer=True)
-    return Parameter(offset, read_dtype(type_).itemsize, known_name, read_dtype(type_), pointer=False)
+    pointer = type_.endswith("*")
+    const = pointer and type_.startswith(CONST)
+    element = type_.removeprefix(CONST * const).removesuffix("*")
+    if pointer and element == "void":
+        return Parameter(offset, POINTER_BYTES, known_name, pointer=True, const=const)
+    lanes = _VECTOR.fullmatch(element)
+    whole = np.dtype((read_dtype(lanes[1]), int(lanes[2]))) if lanes else read_dtype(element)
+    dtype, vector = (None, whole) if lanes else (whole, None)
+    return Parameter(
+        offset, POINTER_BYTES if pointer else whole.itemsize, known_name, dtype, pointer, vector, const
+    )
 
 
 def parameter_type(parameter: Parameter) -> str:
-    named = dtype_text(parameter.dtype)
+    """Such as `int32`, `const float32*`, `float16x2` for a vector, or `struct24`."""
+    vector = parameter.vector
+    named = dtype_text(parameter.dtype) if vector is None else f"{vector.base.name}x{vector.shape[0]}"
     if parameter.pointer:
-        return f"{named or 'void'}*"
+        return f"{CONST * parameter.const}{named or 'void'}*"
     return named or f"{'bytes' if parameter.pointer is None else 'struct'}{parameter.size}"

@@ -8,6 +8,7 @@ import pytest
 import wholeprog as wp
 from tests.support.images import tables_of
 from tests.support.toolkit import FIXTURES, nvcc
+from wholeprog.regions import read_sass, write_sass
 
 X, Y = wp.Buffer("x", np.float32, 64), wp.Buffer("y", np.float32, 64)
 SPAN = np.dtype([("count", np.int32), ("values", np.uint64)], align=True)
@@ -136,6 +137,14 @@ def test_vectors_take_tuples_and_complex_numbers():
     ):
         with pytest.raises(wp.PlanError, match=message):
             launch(**wrong)
+
+
+def test_a_listing_keeps_what_is_known_of_each_parameter():
+    module = wp.load(nvcc(TYPED, "sm_86"))
+    kernels = [module[name].image("sm_86") for name in module]
+    text = write_sass(kernels)
+    assert all(f".param _ {each}" in text for each in ("const float16*", "float32x4*", "int32x3"))
+    assert [each.parameters for each in read_sass(text)] == [each.parameters for each in kernels]
 
 
 def test_a_python_number_needs_a_known_type(target):
