@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 import wholeprog as wp
 from benchmarks.harness import Row, best_of, seconds
@@ -113,7 +114,8 @@ def decoding(dtype: str) -> Row:
         )
         for at, each in enumerate(matrices)
     ]
-    with wp.open_device("software", TARGETS[0]) as device:
+    # Idle BLAS threads spin, which would count as numpy's CPU time.
+    with wp.open_device("software", TARGETS[0]) as device, threadpool_limits(1):
         program = device.load(wp.Plan(wp.sequence(steps)).realize(TARGETS[0]))
         for _ in range(WARMING_RUNS):
             program.run()

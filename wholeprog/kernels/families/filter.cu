@@ -52,8 +52,9 @@ __global__ void __launch_bounds__(THREADS)
     __syncthreads();
 
     // Starting early keeps each warp's stores aligned, wherever the tile's output begins.
-    for (int at = int(threadIdx.x) - before_tile % WARP; at < in_tile; at += THREADS) {
-        if (at < 0) continue;
+    for (int start = -(before_tile % WARP); start < in_tile; start += THREADS) {
+        const int at = start + threadIdx.x;
+        if (!within(at, in_tile)) continue;
         out[before_tile + at] = kept[at];
         if (indices) indices[before_tile + at] = tile * TILE + sources[at];
     }

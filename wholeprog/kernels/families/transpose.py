@@ -13,7 +13,7 @@ from wholeprog.dsl.schedule import Schedule
 from wholeprog.kernels.dtypes import ANYTHING, WORDS, words
 from wholeprog.kernels.operands import CatalogCall, listed, raw, record, word_bytes
 from wholeprog.kernels.selection import CatalogOperation, Entry, KernelRequest
-from wholeprog.kernels.strided import strides_of as strides_of
+from wholeprog.kernels.strided import strides_of
 from wholeprog.kernels.variants import KernelTemplate, blocks
 
 _COPY_STRIDED = KernelTemplate("transpose.cu", "copy_strided")
