@@ -33,6 +33,8 @@ class Lease:
 
 
 class RegisterPool:
+    """The registers, predicates and convergence barriers that a builder has yet to hand out."""
+
     def __init__(self) -> None:
         self._free = {kind: set(numbers) for kind, numbers in _ALL.items()}
         self.outermost = self.current = Lease(self)

@@ -51,6 +51,8 @@ Guard = Flag | Predicate | UniformPredicate
 
 
 class Dimensions(NamedTuple):
+    """The three extents of a block or a grid."""
+
     x: Value
     y: Value
     z: Value

@@ -95,6 +95,28 @@ __global__ void many_copies(const unsigned char *in, unsigned char *out) {
     copy(out, tile, 16 * blockDim.x);
 }
 
+// One warp loads a row, or no bytes in the odd passes, adds the last row to its sums, and stores them.
+__global__ void add_in_a_loop(const unsigned char *in, unsigned char *out, int passes) {
+    set_up();
+    unsigned *row = (unsigned *)tile;
+    row[32 + threadIdx.x] = 0;
+    for (int pass = 0; pass < passes; pass++) {
+        int bytes = pass % 2 ? 0 : 128;
+        if (threadIdx.x == 0) {
+            PTX("cp.async.bulk.shared::cta.global" LANDS " [%0], [%1], %2, [%3];",
+                "r"(place(tile)), "l"(in + pass / 2 % 4 * 128), "r"(bytes), "r"(place(&barrier)));
+            expect(bytes);
+        }
+        wait(pass % 2);
+        row[32 + threadIdx.x] += row[threadIdx.x];
+        PTX("fence.proxy.async;");
+        __syncthreads();
+        PTX("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 128;", "l"(out), "r"(place(tile + 128)));
+        finish();
+        __syncthreads();
+    }
+}
+
 __global__ void add_rows(const unsigned char *in, float *sums) {
     stage(in + 64 * blockIdx.x, 64);
     if (threadIdx.x) return;

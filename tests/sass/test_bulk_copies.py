@@ -15,6 +15,7 @@ import wholeprog as wp
 from tests.support.rig import Rig
 from wholeprog.encoding.tensor_map import TENSOR_MAP, ElementType, TensorMap
 from wholeprog.regions import Program, find_hazards, read_sass, write_sass
+from wholeprog.simulator.jit.tiering import HOT
 
 SHARED = 32 * 1024
 TARGETS = ["sm_121", pytest.param("sm_90", marks=pytest.mark.long)]
@@ -245,6 +246,13 @@ def test_more_copies_than_a_block_keeps(check):
         "out"
     ]
     np.testing.assert_array_equal(out, data[::-1])
+
+
+@pytest.mark.parametrize("passes", [8, pytest.param(8 * HOT, marks=pytest.mark.long)], ids=["cold", "hot"])
+def test_a_barrier_serves_phase_after_phase_in_both_tiers(passes):
+    data = np.arange(128, dtype=np.uint32).reshape(4, 32)
+    out = run("add_in_a_loop", given(data.view(np.uint8)), wp.Buffer("out", np.uint8, 128), passes)["out"]
+    np.testing.assert_array_equal(out.view(np.uint32), data.sum(0) * (passes // 4))
 
 
 @CHECKS

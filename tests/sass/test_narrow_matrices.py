@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import wholeprog as wp
+from wholeprog.simulator.jit.tiering import HOT
 
 FORMATS = {
     "e4m3": ml_dtypes.float8_e4m3fn,
@@ -18,7 +19,7 @@ FORMATS = {
 LANES = np.arange(32)
 
 
-def run_warp(body, words, results, shared=b"\0"):
+def run_warp(body, words, results, shared=b"\0", blocks=1):
     """Each lane has its row of `words` in i0, i1..., and gives o0, o1... `tile` holds the shared bytes."""
     loads = "".join(f"ld.global.b32 i{at}, [p+{4 * at}];" for at in range(words.shape[1]))
     stores = "".join(f"st.global.b32 [q+{4 * at}], o{at};" for at in range(results))
@@ -42,7 +43,9 @@ def run_warp(body, words, results, shared=b"\0"):
         wp.Buffer("memory", np.uint8, 512, init=np.frombuffer(shared.ljust(512, b"\0"), np.uint8)),
     )
     module = wp.load(source.encode())
-    found = wp.run(wp.Plan(module["warp"].launch(*buffers, grid=1, block=32)).realize("sm_121"), check=True)
+    found = wp.run(
+        wp.Plan(module["warp"].launch(*buffers, grid=blocks, block=32)).realize("sm_121"), check=blocks == 1
+    )
     return found["out"], found["memory"]
 
 
@@ -168,14 +171,20 @@ def test_bytes_are_transposed_as_cute_says():
     np.testing.assert_array_equal(stored[:256], memory[:256])
 
 
-@pytest.mark.parametrize("mask", [0b0001_1001, 0b1100_0110, 0b0011_1111])
-def test_a_wide_access_moves_only_the_words_in_its_mask(mask):
+@pytest.mark.parametrize(
+    ("mask", "blocks"),
+    [(0b0001_1001, 1), (0b0011_1111, 1), pytest.param(0b1100_0110, 4 * HOT, marks=pytest.mark.long)],
+)
+def test_a_wide_access_moves_only_the_words_in_its_mask(mask, blocks):
+    """With many blocks, the last run in the second tier."""
     chosen = [word for word in range(8) if mask >> word & 1]
     loaded, stored = (", ".join(f"{r}{at}" if at in chosen else "_" for at in range(8)) for r in "oi")
     body = "".join(f"mov.b32 o{at}, 0;" for at in range(8))
     body += f"ld.global.v8.b32 {{{loaded}}}, [p]"
     words = np.arange(1, 257, dtype=np.uint32).reshape(32, 8)
-    out, _ = run_warp(body, words, 8)
+    out, _ = run_warp(body, words, 8, blocks=blocks)
     np.testing.assert_array_equal(out, words * np.isin(np.arange(8), chosen))
     body = f"st.global.v8.b32 [q], {{{stored}}}; ret"
-    np.testing.assert_array_equal(run_warp(body, words, 8)[0], words * np.isin(np.arange(8), chosen))
+    np.testing.assert_array_equal(
+        run_warp(body, words, 8, blocks=blocks)[0], words * np.isin(np.arange(8), chosen)
+    )

@@ -63,6 +63,8 @@ def _starter(source: Space, delivery: Delivery, multicast: bool, masked: bool) -
     ) -> Value | int:
         transfer = transfers.new_transfer(warp, record, ir.trailing_zeros(mask), _lander(source, delivery))
         transfer.bytes = transfer.span = (size & 0xFFFF) * PIECE
+        with ir.when(transfer.bytes == 0, rare=True):  # no barrier would wait for it
+            ir.give(Stop.CONTINUE)
         transfer.words[0] = size >> 16 if masked else _EVERY_BYTE
         transfers.require_aligned(worker, transfer, source, start, PIECE)
         if delivery.space == Space.GLOBAL:
