@@ -20,7 +20,7 @@ __global__ void indices(long long* out, int start, int pitch, long long wide) {
     row[1] = x * 8ull + wide - (int)y;
     row[2] = (int)(x - 3 * threadIdx.y) >> 30;
     row[3] = (wide + x << 3) + (x >> 28);
-    row[4] = wide - (int)(x << 2);
+    row[4] = wide - (int)(x << 2) + 2 * (x < start + 20u) + ((int)x >= (int)wide);
 }
 
 __global__ void step(unsigned* state, int* out, int place, int rounds) {
@@ -48,7 +48,7 @@ def expected_indices(block, start, pitch, wide, blocks):
         x * 8 + wide - signed(ty * pitch),
         signed(x - 3 * ty) >> 30,
         (wide + x << 3) + (x >> 28),
-        wide - signed(x << 2),
+        wide - signed(x << 2) + 2 * (x < (start + 20) % 2**32) + (signed(x) >= signed(np.array(wide))),
     ]
     return np.stack(columns, axis=1)
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Generator, Iterator
-from functools import partial
+from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import lru_cache, partial
 from typing import NamedTuple, TypeAlias
 
 from wholeprog.encoding import gpfifo, methods
@@ -196,7 +196,8 @@ class ChannelReader:
 
     def _latch(self, method: Method, data: int) -> None:
         if self._latched.get(method.offset) != data:
-            _fields(method, data)
+            if data & ~method.layout.mask:
+                _fields(method, data)  # which refuses it
             self._latched[method.offset] = data
             self._latches_changed |= method.offset >= methods.FIRST_ENGINE_METHOD
 
@@ -336,7 +337,8 @@ class ChannelReader:
         self.engine.announced = True
 
 
-def _fields(method: Method, data: int) -> dict[str, int]:
+@lru_cache(maxsize=256)
+def _fields(method: Method, data: int) -> Mapping[str, int]:
     if stray := data & ~method.layout.mask:
         raise faulted(
             Kind.BAD_METHOD, f"{method.name} was sent {data:#x}, whose bits {stray:#x} are in no field"

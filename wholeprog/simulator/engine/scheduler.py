@@ -14,6 +14,7 @@ from wholeprog.simulator.checks import clocks
 from wholeprog.simulator.engine import clusters, divergence
 from wholeprog.simulator.engine.clusters import warp_of
 from wholeprog.simulator.engine.state import (
+    RECENT_MAPPINGS,
     UNIFORM_PREDICATES,
     WARP_TURN,
     Block,
@@ -88,6 +89,8 @@ def _block_in(worker: Worker, slot: Value) -> Block:
 @ir.routine(U32, Worker)
 def run(worker: Worker) -> None:
     """Run until the worker's blocks are finished, it must pause, or something needs Python."""
+    for place in range(RECENT_MAPPINGS):
+        worker.recent[place].length = 0
     with ir.forever() as rounds:
         slot = worker.current_slot
         with ir.when(slot == worker.slots_open):

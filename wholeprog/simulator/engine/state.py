@@ -22,6 +22,7 @@ STAMP_BYTES = 8  # of a sector, in `Mapping.stamps`
 UNIFORM_PREDICATES = 8  # where they start in `Warp.predicates`
 UNIFORM_REGISTERS = 272  # with room for a wide operand that starts at the last
 PENDING_COPIES = 64
+RECENT_MAPPINGS = 32
 WARP_TURN = 50_000  # modelled cycles
 
 
@@ -120,6 +121,14 @@ class Mapping(Struct):
     stamps = Field(POINTER)  # for each sector, the launches that last read and wrote it, while counting
     mark_places = Field(POINTER)  # for each page and `Touch`, the place of its marks in a footprint's pool
     unwritten = Field(POINTER)  # a bit for each byte that holds nothing yet, once any has been marked so
+
+
+class RecentMapping(Struct):
+    """A copy of what a compiled access needs of the mapping that it used last."""
+
+    start = Field(U64)
+    length = Field(U64)
+    data = Field(POINTER)
 
 
 class Pattern(Struct):
@@ -369,6 +378,7 @@ class Worker(Struct):
     fault = Embedded(Fault)
     tally = Embedded(Tally)
     own_progress = Embedded(Progress)
+    recent = Embedded(RecentMapping, RECENT_MAPPINGS)  # by PC; emptied whenever Python has had a turn
 
 
 class Watch(IntEnum):

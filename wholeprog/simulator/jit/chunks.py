@@ -21,6 +21,7 @@ from wholeprog.simulator.jit.handlers import interpret, stand_in_registers
 from wholeprog.simulator.jit.ir import U32, U64, Value
 from wholeprog.simulator.jit.liveness import StepLiveness
 from wholeprog.simulator.jit.native.functions import FunctionText
+from wholeprog.simulator.jit.native.lanes import MaskedLanes
 from wholeprog.simulator.jit.native.ramps import RampArithmetic, ramp, simplifying
 from wholeprog.simulator.jit.native.values import Deferred
 from wholeprog.simulator.jit.steps import Location, Step
@@ -184,7 +185,10 @@ class _Chunk:
     def get(self, location: Location) -> Value:
         if location in self.values:
             return self.values[location]
-        value = load_register(self.warp, *location)
+        file, index = location
+        value = (
+            MaskedLanes(self.warp.predicates[index]) if file == "P" else load_register(self.warp, file, index)
+        )
         if ir.unconditional():
             self.values[location] = value
         return value

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 
 from wholeprog.encoding.sass.operands import Address
 from wholeprog.encoding.targets import ADDRESS_LIMIT, STACK_POINTER
-from wholeprog.simulator.engine.state import LIBRARY_SCRATCH, Mapping, Space, Warp, Worker
+from wholeprog.simulator.engine.state import (
+    LIBRARY_SCRATCH,
+    RECENT_MAPPINGS,
+    Mapping,
+    RecentMapping,
+    Space,
+    Warp,
+    Worker,
+)
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import POINTER, S32, U32, U64, Value
 from wholeprog.simulator.jit.native.ramps import scaled
@@ -59,16 +67,26 @@ def mapping_at(worker: Worker, address: Value) -> Mapping:
     return Mapping(ir.Elements(leaf, POINTER)[address >> PAGE_BITS & (1 << LEAF_BITS) - 1])
 
 
+def recent_mapping_at(worker: Worker, address: Value, pc: Value) -> RecentMapping:
+    """As `mapping_at`, without the page table's chain of loads if the instruction keeps to one mapping."""
+    recent = worker.recent[pc % RECENT_MAPPINGS]
+    with ir.when(address - recent.start >= recent.length, rare=True):
+        mapping = mapping_at(worker, address)
+        recent.start, recent.length, recent.data = mapping.start, mapping.length, mapping.data
+    return recent
+
+
 def resolve(
-    worker: Worker, warp: Warp, space: Space, address: Value, span: Value | int
+    worker: Worker, warp: Warp, space: Space, address: Value, span: Value | int, pc: Value | None = None
 ) -> tuple[Value, Value]:
     """Whether `span` bytes from a U64 address exist, and where the first lies in the host.
 
-    Local memory keeps each word of the 32 lanes together, and the result is lane 0's.
+    Local memory keeps each word of the 32 lanes together, and the result is lane 0's. Compiled code
+    gives its `pc`.
     """
     launch = worker.launch
     if space == Space.GLOBAL:
-        mapping = mapping_at(worker, address)
+        mapping = mapping_at(worker, address) if pc is None else recent_mapping_at(worker, address, pc)
         offset, length = address - mapping.start, mapping.length
         return (offset < length) & (offset + span <= length), mapping.data + offset
     address = address & 0xFFFF_FFFF

@@ -25,6 +25,7 @@ Distances: TypeAlias = tuple[int, ...]
 
 _WIDEST_LOAD = 512  # bytes
 _LINE_BYTES, _PREFETCH_DISTANCE = 64, 4096
+_MOST_ROWS = 4  # of one access, for which the next lines are prefetched
 
 
 def words_in(size: int) -> int:
@@ -64,11 +65,18 @@ def _everywhere(condition: Value) -> Value:
 
 
 def locate(
-    worker: Worker, warp: Warp, space: Space, address: Value, distances: Distances, size: int, reach: range
+    worker: Worker,
+    warp: Warp,
+    space: Space,
+    address: Value,
+    distances: Distances,
+    size: int,
+    reach: range,
+    pc: Value | None = None,
 ) -> tuple[Value, Value]:
     """Whether lane 0's address is aligned and each lane may touch `reach` around its own; its pointer."""
     first = min(distances) + reach.start
-    exists, pointer = resolve(worker, warp, space, address + first, max(distances) + reach.stop - first)
+    exists, pointer = resolve(worker, warp, space, address + first, max(distances) + reach.stop - first, pc)
     return exists & (address % size == 0), pointer + -first * _spacing(space)
 
 
@@ -144,7 +152,7 @@ class AccessRun:
                 max(offset + size for offset, size in self.accesses) - origin,
             )
             valid, self._first_pointer = locate(
-                op.worker, op.warp, self.space, addresses.of_lane(0), self.distances, alignment, reach
+                op.worker, op.warp, self.space, addresses.of_lane(0), self.distances, alignment, reach, op.pc
             )
             assume(follows(addresses, self.space, self.distances) & valid)
             if self.space == Space.GLOBAL:
@@ -163,5 +171,8 @@ class AccessRun:
         if max(lines) - min(lines) < 2 * len(lines):
             for line in sorted(lines):
                 prefetch(pointer + (line * _LINE_BYTES + _PREFETCH_DISTANCE))
-            for line in range(2):  # in a two-dimensional grid, the next block goes on along the row
-                prefetch(pointer + (max(lines) + 1 + line) * _LINE_BYTES)
+        # In two dimensions, the next block or tile goes on along each row.
+        ends = sorted(line for line in lines if line + 1 not in lines)
+        for line in ends if len(ends) <= _MOST_ROWS else ():
+            for ahead in range(1, 1 + min(len(lines) // len(ends), 2)):
+                prefetch(pointer + (line + ahead) * _LINE_BYTES)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TypeGuard
 
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.simulator.jit.native.functions import Variable, forever, routine
 from wholeprog.simulator.jit.native.types import BOOL, U32
 from wholeprog.simulator.jit.native.values import (
+    Deferred,
     Operand,
     Value,
     alike,
@@ -25,12 +27,36 @@ LANE_IDS = constant_vector(U32, range(WARP_SIZE))
 TRUE, FALSE = constant(BOOL, 1), constant(BOOL, 0)
 
 
+class MaskedLanes(Deferred):
+    """A BOOL for each lane, held as a mask. Without AVX-512, LLVM may take such a mask apart bit by bit."""
+
+    def __init__(self, mask: Value) -> None:
+        bits = constant_vector(U32, [1 << lane for lane in range(WARP_SIZE)])
+        super().__init__(BOOL.vector(WARP_SIZE), lambda: mask & bits != 0)
+        self.mask = mask
+
+    def __invert__(self) -> Value:
+        return MaskedLanes(~self.mask)
+
+    def __and__(self, other: Operand) -> Value:
+        return MaskedLanes(self.mask & mask_of(other)) if _has_mask(other) else super().__and__(other)
+
+    def __or__(self, other: Operand) -> Value:
+        return MaskedLanes(self.mask | mask_of(other)) if _has_mask(other) else super().__or__(other)
+
+
+def _has_mask(value: Operand) -> TypeGuard[Value]:
+    return isinstance(value, MaskedLanes) or (isinstance(value, Value) and not value.type.lanes)
+
+
 def per_lane(value: Value) -> Value:
     return value.spread(WARP_SIZE)
 
 
 def mask_of(condition: Value) -> Value:
     """A bit for each lane in which the condition holds."""
+    if isinstance(condition, MaskedLanes):
+        return condition.mask
     return condition.bitcast(U32) if condition.type.lanes else select(condition, ALL_LANES, 0)
 
 

@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from wholeprog.simulator.jit.native.types import BOOL, Type, unsigned
+from wholeprog.encoding.targets import WARP_SIZE
+from wholeprog.simulator.jit.native.lanes import MaskedLanes, maximum, minimum
+from wholeprog.simulator.jit.native.types import BOOL, U32, U64, Type, unsigned
 from wholeprog.simulator.jit.native.values import Deferred, Value, constant, constant_vector, writing
 
 _WIDEST_SPAN = 1 << 20  # of the offsets: with a wider one, lanes would wrap too often
@@ -97,6 +99,12 @@ class RampArithmetic:
             least = value.base.bitcast(plain) + (low + (value.type.is_signed << (plain.bits - 1)))
             self.assumptions.append(least & ((1 << bits) - 1) < (1 << bits) - (high - low))
 
+    def _below(self, ascending: Value, limit: Value) -> Value:
+        """A bounds test of consecutive numbers holds in the first so many lanes."""
+        self.assume_within(ascending, ascending.type.bits)
+        room = (maximum(limit, ascending[0]) - ascending[0]).bitcast(unsigned(limit.type.bits))
+        return MaskedLanes(((1 << minimum(room, WARP_SIZE).to(U64)) - 1).to(U32))
+
     def __call__(self, operation: str, *operands: Value) -> Value | None:
         """The result, or None to have the instruction written as usual."""
         if operands[0].type.kind not in ("signed", "unsigned") or not all(map(_is_simple, operands)):
@@ -108,6 +116,12 @@ class RampArithmetic:
         if operation in ("add", "sub"):
             combine = _FOLDS[operation]
             return _checked(combine(first[0], second[0]), list(map(combine, *_offsets_of(first, second))))
+        if (
+            operation in ("ult", "uge")
+            and not second.type.lanes
+            and _offsets_of(first)[0] == tuple(range(WARP_SIZE))
+        ):
+            return self._below(first, second) if operation == "ult" else ~self._below(first, second)
         if operation == "mul" and first.known is not None:
             return second * first
         if amount is None:
