@@ -113,6 +113,7 @@ class Target(str):
         barriers_per_sm: as cuda_occupancy.h has it. None where barriers do not limit the resident blocks.
         max_cluster_blocks: 0 where there are no clusters.
         fp64_cycles: for which a warp's double-precision instruction holds its unit.
+        compat_section: its cubins have `.nv.compat`. Those without keep a register count in a section header.
         host_wait: the method after which the channel has caught up with the compute engine.
         shared_base: the shared-memory offset at which a kernel's own data starts.
     """
@@ -136,6 +137,7 @@ class Target(str):
     max_cluster_blocks: int
     fp64_cycles: int
     tensor_sums: TensorSums
+    compat_section: bool
     host_wait: str
     shared_base: int
     bank0: Bank0
@@ -175,6 +177,7 @@ SM86 = Target(
     max_cluster_blocks=0,
     fp64_cycles=32,
     tensor_sums=TensorSums(16, 24, 13, -132, -20),
+    compat_section=False,
     host_wait="SET_REFERENCE",
     shared_base=0,
     bank0=Bank0(
@@ -235,6 +238,7 @@ SM90 = Target(
     max_cluster_blocks=8,
     fp64_cycles=2,
     tensor_sums=TensorSums(32, 25, None, -133, -21),
+    compat_section=True,
     host_wait="WFI",
     shared_base=RESERVED_SHARED_BYTES,
     bank0=replace(
@@ -281,6 +285,7 @@ SM121 = Target(
     max_cluster_blocks=8,
     fp64_cycles=32,
     tensor_sums=SM90.tensor_sums,
+    compat_section=True,
     host_wait="WFI",
     shared_base=RESERVED_SHARED_BYTES,
     bank0=Bank0(
