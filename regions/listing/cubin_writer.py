@@ -6,7 +6,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from wholeprog.encoding.targets import SM86, Target, round_up
+from wholeprog.encoding.targets import Target, round_up
 from wholeprog.errors import PlanError
 from wholeprog.regions.cubin.attributes import COMPAT_ACCELERATOR_TARGET, Attribute
 from wholeprog.regions.kernel import KernelImage, Section
@@ -116,7 +116,7 @@ def write_cubin(kernels: Sequence[KernelImage]) -> bytes:
     for kernel, (text, bank0) in zip(kernels, texts, strict=True):
         name = kernel.symbol or kernel.name
         function = elf.symbol(name, _GLOBAL_FUNCTION, text, size=len(kernel.code), other=_KERNEL_ENTRY)
-        elf.sections[text].info = function | (kernel.registers << 24 if target.isa == SM86.isa else 0)
+        elf.sections[text].info = function | (0 if target.compat_section else kernel.registers << 24)
         module_info.data += _record(Attribute.REGCOUNT, function, kernel.registers)
         module_info.data += _record(Attribute.FRAME_SIZE, function, kernel.stack)
         module_info.data += _record(Attribute.MIN_STACK_SIZE, function, kernel.stack)
@@ -134,7 +134,7 @@ def _add_notes(elf: _Elf, target: Target) -> None:
     versions = note(1000, struct.pack("<HHI", 2, target.sm, _TOOLKIT))
     cuda_note = _ElfSection(".note.nv.cuinfo", _NOTE, versions, _CUDA_NOTE, link=tool_section)
     elf.add(cuda_note)
-    if target.isa != SM86.isa:
+    if target.compat_section:
         cuda_note.flags |= _INFO_LINK
         cuda_note.info = elf.add(
             _ElfSection(".nv.compat", _CUDA_COMPAT, _byte_record(COMPAT_ACCELERATOR_TARGET, 0))
