@@ -11,7 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 LAYERS = (
     "errors", "validation", "dtypes", "dlpack", "files", "cache", "encoding", "figures", "qmd", "regions",
-    "device", "findings", "simulator", "driver", "plan", "image", "realize", "compiler", "dsl", "runtime",
+    "findings", "device", "simulator", "driver", "plan", "image", "realize", "compiler", "dsl", "runtime",
     "analysis", "kernels", "tensor", "pytorch", "triton", "cuda", "testing", "selftest", "cli",
 )  # fmt: skip
 # A device sees bytes only.
