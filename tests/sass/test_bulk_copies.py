@@ -248,6 +248,16 @@ def test_more_copies_than_a_block_keeps(check):
     np.testing.assert_array_equal(out, data[::-1])
 
 
+@CHECKS
+def test_a_load_may_round_up_only_the_piece_in_which_its_buffer_ends(check):
+    data, out = np.arange(1, 21, dtype=np.uint8), wp.Buffer("out", np.uint8, 48)
+    found = run("many_copies", given(data), out, block=2, check=check)["out"]
+    assert found[:32].tolist() == [*data[16:], *[0] * 12, *data[:16]]
+    with pytest.raises(wp.DeviceFault, match="UBLKCP") as caught:
+        run("many_copies", given(data), out, block=3, check=check)
+    assert caught.value.kind == "out-of-bounds"
+
+
 @pytest.mark.parametrize("passes", [8, pytest.param(8 * HOT, marks=pytest.mark.long)], ids=["cold", "hot"])
 def test_a_barrier_serves_phase_after_phase_in_both_tiers(passes):
     data = np.arange(128, dtype=np.uint32).reshape(4, 32)

@@ -13,7 +13,7 @@ from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import POINTER, U32, U64, WORDS, Value
 from wholeprog.simulator.jit.native.structs import fill
 from wholeprog.simulator.opcodes import access
-from wholeprog.simulator.opcodes.addressing import addresses_of
+from wholeprog.simulator.opcodes.addressing import addresses_of, mapping_at
 from wholeprog.simulator.opcodes.emitter import HANDLER_PARAMETERS, OFFSET, UNIFORM, Op, Unit, emits, pair
 from wholeprog.simulator.opcodes.instructions import transfers
 from wholeprog.simulator.opcodes.instructions.deliveries import Delivery
@@ -81,6 +81,25 @@ def _starter(source: Space, delivery: Delivery, multicast: bool, masked: bool) -
     return write
 
 
+def _load_piece(worker: Worker, transfer: Transfer, space: Space, address: Value, data: Value) -> None:
+    """A buffer may end inside a piece, whose other bytes then read as zeros.
+
+    CUB rounds its copies up to whole pieces, which is safe on a GPU, where allocations are aligned.
+    """
+    if space != Space.GLOBAL:
+        move(worker, transfer, space, Touch.LOAD, PIECE, address, data)
+        return
+    mapping = mapping_at(worker, address)
+    left = mapping.start + mapping.length - address
+    is_last = (left > 0) & (left < PIECE)
+    with ir.when(~is_last):
+        move(worker, transfer, space, Touch.LOAD, PIECE, address, data)
+    with ir.when(is_last, rare=True):
+        fill(data, 0, PIECE)
+        for byte in ir.counting(left.to(U32)):
+            move(worker, transfer, space, Touch.LOAD, 1, address + byte.to(U64), data + byte)
+
+
 @cache
 def _lander(source: Space, delivery: Delivery) -> ir.Routine:
     @ir.routine(U32, Worker, Transfer, name=f"bulk.land.{source.name}.{delivery}")
@@ -91,7 +110,7 @@ def _lander(source: Space, delivery: Delivery) -> ir.Routine:
             clusters.require_live(worker, transfer.warp.block, transfer.record, transfer.lane)
         for piece in ir.counting(transfer.span // PIECE):
             offset = (piece * PIECE).to(U64)
-            move(worker, transfer, source, Touch.LOAD, PIECE, start + offset, data)
+            _load_piece(worker, transfer, source, start + offset, data)
             if delivery.space == Space.SHARED:
                 for _ in in_block_of(worker, transfer, transfer.shared):
                     delivery.deliver(worker, transfer, to + offset, data, whole)
