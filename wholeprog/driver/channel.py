@@ -16,6 +16,7 @@ from wholeprog.errors import DeviceError
 
 ENTRY_BYTES = 8
 USERD_BYTES, USERD_PUT = 0x200, 0x8C  # GPGet, beside GPPut, is never read: Blackwell does not keep it
+_PUT_WORD = USERD_PUT // 4
 USERMODE_BYTES, USERMODE_DOORBELL = 0x1_0000, 0x90
 NOTIFIER_BYTES, NOTIFIER_STATUS = 0x1000, 14
 CONTEXT_BYTES = 1 << 30  # only addresses; tinygrad's 64 MiB are enough for the GPUs that it runs on
@@ -64,6 +65,7 @@ class GpuChannel:
         self.ring = self._memory.view[: entries * ENTRY_BYTES].cast("Q")
         self._userd = self._memory.view[self._userd_offset :][:USERD_BYTES].cast("I")
         self._status = self._notifier.view[NOTIFIER_STATUS : NOTIFIER_STATUS + 2].cast("H")
+        self._last_index = entries - 1  # also a mask, since the size is a power of two
         self._token: int | None = None
         self.handle = self.engine_handle = 0
         self.submitted_at = self._rang_again_at = time.monotonic()
@@ -101,7 +103,7 @@ class GpuChannel:
         # An item of a memoryview is one aligned store. struct.pack_into would store a zero first.
         fence = system.native_fence()
         fence()
-        self._userd[USERD_PUT // 4] = put % len(self.ring)
+        self._userd[_PUT_WORD] = put & self._last_index
         fence()
         self._doorbell[0] = self._token
         self.submitted_at = time.monotonic()

@@ -188,14 +188,13 @@ class Channel:
         yield self.mark_entry
 
     def _send(self, entries: Iterable[int]) -> None:
-        slot = self._slot
+        slot = first = self._slot
         for entry in entries:
-            self._sent += 1
             self._ring[2 * slot] = entry
-            self._words[_FIRST_PAYLOAD + slot * _FENCE_WORDS] = self._sent
+            self._words[_FIRST_PAYLOAD + slot * _FENCE_WORDS] = self._sent = self._sent + 1
             slot = (slot + 1) % self._slots
-        if slot != self._slot:
-            self._room -= (slot - self._slot) % self._slots
+        if slot != first:
+            self._room -= (slot - first) % self._slots
             self._slot = slot
             self._doorbell(2 * slot)
 

@@ -79,6 +79,7 @@ class Program:
         self, device: ProgramHost, image: Image, loaded: Loaded, bound: set[str], watch: ProgramWatch | None
     ) -> None:
         self._watch = watch
+        self._plain = watch is None and not image.description.feeds  # a submission is just ring entries
         self.device, self.image = device, image
         self._description = description = image.description
         self._channel, self._patches = device.channel, loaded.patches
@@ -232,10 +233,9 @@ class Program:
         if not self._ready:
             self._check_ready()
         selection = self._selections.get((batch, index)) or self._select(batch, index)
-        work = self._feeder(selection) if self._description.feeds else selection
-        if self._patches.waiting or self._watch:
-            return self._submit(work, selection.uses)
-        return self._channel.submit(work, selection.uses)
+        if self._plain and not self._patches.waiting:
+            return self._channel.submit(selection, selection.uses)
+        return self._submit(self._feeder(selection) if self._description.feeds else selection, selection.uses)
 
     def _submit(self, work: Work, uses: Uses) -> Submission:
         submission = (self._patches if self._patches.waiting else self._channel).submit(work, uses)
