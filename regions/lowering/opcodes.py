@@ -192,6 +192,9 @@ class Rules:
 
     def generic_atomic(self, instruction: Instruction) -> None:
         """An mbarrier is in shared memory, whose window starts at a multiple of 4 GiB."""
+        if instruction.modifiers["op"] == "POPC.INC":  # each thread adds 1
+            one = self.out.in_register(Immediate(1))
+            return self.keep(instruction.with_modifiers(op="ADD", type="U32").with_operands(data=one))
         if instruction.modifiers["op"] != "ARRIVE":
             return self.keep(instruction)
         address = instruction.operands["address"]

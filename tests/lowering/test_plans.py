@@ -161,7 +161,8 @@ def test_the_builder_examples_match_numpy_on_sm121(example, capsys):
 
 
 @pytest.mark.parametrize("target", MAIN_TARGETS)
-def test_an_arrival_through_a_generic_pointer(target):
+@pytest.mark.parametrize("arrive", ["arrive", "arrive_drop"])
+def test_an_arrival_through_a_generic_pointer(target, arrive):
     source = r"""
     __global__ void meet(int* out, int shift) {
         __shared__ unsigned long long barriers[2];
@@ -170,12 +171,12 @@ def test_an_arrival_through_a_generic_pointer(target):
         if (threadIdx.x == 0) asm volatile("mbarrier.init.b64 [%0], 64;" :: "l"(barrier) : "memory");
         __syncthreads();
         values[threadIdx.x] = threadIdx.x;
-        asm volatile("{ .reg .b64 s; .reg .pred p; mbarrier.arrive.b64 s, [%0];"
+        asm volatile("{ .reg .b64 s; .reg .pred p; mbarrier.ARRIVE.b64 s, [%0];"
                      "W: mbarrier.test_wait.b64 p, [%0], s; @!p bra W; }"
                      :: "l"(out[0] ? 0 : barrier) : "memory");
         out[1 + threadIdx.x] = values[63 - threadIdx.x];
     }"""
-    program = Program.from_image(wp.compile(source)["meet"].image("sm_86"))
+    program = Program.from_image(wp.compile(source.replace("ARRIVE", arrive))["meet"].image("sm_86"))
     assert any(each.opcode == "ATOM" for each in program.instructions)
     launch = wp.load(program)["meet"].launch(wp.Buffer("out", np.int32, 65), 1, grid=1, block=64)
     assert wp.run(wp.Plan(launch).realize(target))["out"][1:].tolist() == list(range(63, -1, -1))

@@ -110,8 +110,10 @@ ROWS = [
         d=OLD, address=COUNTED),
     row("ATOMS", 0xF8C, [always("op", "ARRIVE"), INTEGER_TYPE.only("64")], isas=AMPERE,
         ones=UNIFORM_BIT | 9 << 87, d=OLD, address=COUNTED),
-    row("ATOM", 0xF8A, [E, always("op", "ARRIVE"), EVICTION, INTEGER_TYPE.only("64"), STORE_ORDER],
-        isas=AMPERE, ones=UNIFORM_BIT | 9 << 87, pd=printed(PD), d=OLD,
-        address=AddressSlot(OFFSET, width=2, uniform=uniform_field(64), wide=70)),
+    *(row("ATOM", 0xF8A, [E, always("op", operation), EVICTION, size, STORE_ORDER], isas=AMPERE,
+          ones=UNIFORM_BIT | code << 87, pd=printed(PD), d=OLD,
+          address=AddressSlot(OFFSET, width=2, uniform=uniform_field(64), wide=70))
+      for operation, code, size in (("ARRIVE", 9, INTEGER_TYPE.only("64")),
+                                    ("POPC.INC", 10, always("type", "32")))),
 ]
 # fmt: on
