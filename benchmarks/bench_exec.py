@@ -1,6 +1,7 @@
 """What a launch costs under `wholeprog exec`, beside the same launch in a plan, and what memory it keeps."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,11 @@ int main(int, char **arguments) {
     return cudaDeviceSynchronize();
 }
 """
+SERVE_AND_REPORT = """
+import atexit, wholeprog.cli
+atexit.register(lambda: print(open("/proc/self/status").read()))
+wholeprog.cli.main()
+"""
 
 
 def both_processes():
@@ -37,11 +43,9 @@ def both_processes():
 
 
 def peak_kib(*words):
-    process = subprocess.Popen([sys.executable, "-m", "wholeprog", "exec", *map(str, words)])
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = status
-    assert status == 0
-    return usage.ru_maxrss
+    """Of the serving process. It reports its own, since getrusage would count this one's before the exec."""
+    command = [sys.executable, "-c", SERVE_AND_REPORT, "exec", *map(str, words)]
+    return int(re.search(r"VmHWM:\s*(\d+)", subprocess.check_output(command, text=True))[1])
 
 
 def rows():

@@ -14,6 +14,7 @@ PROGRAMS = Path(__file__).with_name("programs")
 def run(capfd, tmp_path, monkeypatch):
     """Runs `wholeprog exec` in an empty folder. A .cu file's bare name stands for one of PROGRAMS."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.raise_signal", lambda _: None)  # a program that crashes must not end pytest
 
     def run(*words):
         words = [PROGRAMS / word if (PROGRAMS / word).is_file() else word for word in map(str, words)]

@@ -42,10 +42,8 @@ def test_arguments_streams_and_status_pass_through():
     assert (done.returncode, done.stdout, done.stderr) == (17, b"[--check][two words][][--help]", b"\xff\0in")
 
 
-@pytest.mark.parametrize(
-    ("sent", "status"),
-    [(signal.SIGTERM, -signal.SIGTERM), pytest.param(signal.SIGUSR1, 23, marks=pytest.mark.long)],
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, -signal.SIGTERM), (signal.SIGUSR1, 23)])
 def test_signals_pass_through_while_a_kernel_runs(sent, status):
     with subprocess.Popen([*EXEC, PROGRAMS / "runtime.cu", "endless"], stdout=subprocess.PIPE) as process:
         assert process.stdout.readline() == b"ready\n"

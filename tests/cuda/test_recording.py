@@ -37,7 +37,8 @@ def diffused(u, steps):
     return u
 
 
-@pytest.mark.parametrize("target", ["sm_86", pytest.param("sm_121", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("target", ["sm_86", "sm_121"])
 def test_a_solver_of_10000_steps_is_small_and_takes_new_input_in_another_process(record, target):
     done = record("solver", 10_000, options=["--target", target])
     assert (done.status, done.err) == (0, "")
@@ -47,6 +48,15 @@ def test_a_solver_of_10000_steps_is_small_and_takes_new_input_in_another_process
     command = ["run", "out.wplan", "alloc0=new.npy", "-o", "alloc0=result.npy"]
     subprocess.run([sys.executable, "-m", "wholeprog", *command], check=True, capture_output=True)
     np.testing.assert_array_equal(np.load("result.npy").view(np.float32), diffused(NEW, 10_000))
+
+
+def test_a_loop_with_pointers_in_a_struct_becomes_a_repeat(record):
+    sizes = []
+    for steps in (20, 400):
+        assert record("solver", steps).status == 0
+        sizes.append(Path("out.wplan").stat().st_size)
+    assert sizes[1] < sizes[0] + 256
+    np.testing.assert_array_equal(replayed(alloc0=NEW)["alloc0"], diffused(NEW, 400))
 
 
 def test_nested_loops_with_copies_fills_and_uploads(record):

@@ -19,7 +19,7 @@ CORRECT = (
 @pytest.mark.parametrize(
     ("options", "device"),
     [
-        ([], "sm_86 with 82 SMs"),
+        pytest.param([], "sm_86 with 82 SMs", marks=pytest.mark.long),
         (["--check"], "sm_86 with 82 SMs"),
         pytest.param(["--check", "--target", "sm_121"], "sm_121 with 48 SMs", marks=pytest.mark.long),
         pytest.param(["--nvcc=--default-stream=per-thread"], "sm_86 with 82 SMs", marks=pytest.mark.long),
@@ -83,6 +83,7 @@ def test_more_launches_than_the_queue_holds(run):
     assert run("runtime.cu", "many_launches", 2500) == (0, "played many_launches\n", "")
 
 
+@pytest.mark.long
 def test_work_that_is_never_waited_for_is_still_judged_and_cannot_stop_the_exit(run):
     assert "out-of-bounds" in run("runtime.cu", "hasty").err
     assert run("runtime.cu", "hasty", "in bounds") == (0, "", "")
@@ -126,6 +127,7 @@ def test_findings(run, line, words, kind, text, mark):
     assert text.format(line(mark)) in done.err
 
 
+@pytest.mark.long
 def test_findings_can_be_collected_and_suppressed(run, line):
     scenes = "race_in_kernel+race_with_copy+race_of_kernels"
     rule = f"kind=launch-race,source={line('racing_copy')}"

@@ -15,9 +15,9 @@ from wholeprog.cuda.blocks import ADDRESSES, BlockKind
 from wholeprog.cuda.recording.loops import RecordedLoop, RecordedStep, formula, rolled
 from wholeprog.cuda.recording.recorder import Recorder
 from wholeprog.cuda.recording.steps import CopyForm, FillForm, Form, LaunchForm, Store, cells
-from wholeprog.cuda.recording.variables import THREADS, copying_kernel
+from wholeprog.cuda.recording.variables import ANYWHERE, THREADS, copying_kernel
 from wholeprog.dsl.arguments import POINTER_BYTES, struct
-from wholeprog.dsl.buffers import Buffer, View, reads, scratch
+from wholeprog.dsl.buffers import Buffer, View, scratch
 from wholeprog.dsl.module import Kernel, Module
 from wholeprog.dsl.plan import Plan
 from wholeprog.dsl.schedule import Schedule, declare, repeat, sequence
@@ -45,12 +45,7 @@ class _Builder:
         self._uploads = scratch(np.uint8, len(uploads), "uploads", uploads)
         # Once a kernel has stored a pointer, nothing tells which later launch follows it.
         follows = any(next(_stored_pointers(recorder, store.last), None) for store in stores)
-        self._touches: list[Any] = list(self.buffers.values()) if follows else []
-        # The planner takes a constant bank to be constant, so copies to one are ordered through this byte.
-        self._variables = scratch(np.uint8, 1, "variables")
-        written = (step.form.destination for step in recorder.steps if not isinstance(step.form, LaunchForm))
-        if any(store not in self.buffers for store in written):
-            self._touches.append(reads(self._variables))
+        self._touches = list(self.buffers.values()) if follows else []
         self._copiers: dict[Store, Kernel] = {}
         self._sections: dict[Store, Section] = {}
         self.kernels = {image: self._kernel(image, sections) for image, sections in recorder.sections.items()}
@@ -107,9 +102,7 @@ class _Builder:
             self._copiers[store] = self._launchable(copying_kernel(section, module, self._target))
         between = scratch(np.uint8, size, "variable")
         fetch, put = (
-            self._copiers[store].launch(
-                between, start, size, inward, grid=1, block=THREADS, touches=[self._variables]
-            )
+            self._copiers[store].launch(between, start, size, inward, ANYWHERE, grid=1, block=THREADS)
             for inward in (False, True)
         )
         return between, fetch, put

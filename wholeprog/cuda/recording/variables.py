@@ -5,17 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from wholeprog.dsl.module import compile
 from wholeprog.encoding.targets import Target
 from wholeprog.regions.cubin.data import ADDRESS_BANK
 from wholeprog.regions.kernel import KernelImage, Relocation, Section
 
 THREADS = 256
+# The planner takes a constant bank to be constant. A raw address tells it that a launch may touch anything.
+ANYWHERE = np.uint64(1)
 
 # The code finds `section` through the one word of its bank 4. The `asm` hides from it how small that is.
 _SOURCE = """
 __device__ char section[16];
-extern "C" __global__ void copy_variable(char* buffer, unsigned offset, unsigned size, bool to_variable) {
+extern "C" __global__ void copy_variable(
+    char* buffer, unsigned offset, unsigned size, bool to_variable, void* anywhere
+) {
     char* variable = section;
     asm("" : "+l"(variable));
     variable += offset;
