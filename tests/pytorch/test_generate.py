@@ -59,13 +59,13 @@ def test_no_layer_runs_after_the_end_token():
     expected = greedy(model, prompt, 3)
     model.generation_config.eos_token_id = [98, expected[-1]]
 
-    def products(count):
+    def state_after(count):
         assert list(generate.generate(program, prompt, count)) == expected
         return program["position"].get(), program["keys0"].get().tobytes()
 
     with wp.open_device("software", "sm_86") as device:
         program = generate.load_generation(device, model, 80)
-        assert products(3) == products(70)
+        assert state_after(3) == state_after(70)
         assert not program["keys0"].get()[generate.CHUNK :].any()
 
 
