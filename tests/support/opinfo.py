@@ -148,11 +148,12 @@ of its entries, up to {SAMPLES} samples are exported, run on the software device
 eager PyTorch within 2e-4. They are float32, or int64 or bool where an entry takes no floats. For a random or
 uninitialised result, only the shape and dtype are compared.
 
-| Outcome | Entries |
+| Outcome | Entries, of {len(OPERATORS)} |
 |---|---|
 | Right | {len(by_outcome["right"])} |
 | Refused, with the operator's name | {len(by_outcome["refused"])} |
 | Not traced by `torch.export`, so they never reach the importer | {len(by_outcome["untraced"])} |
+| Not run |  {len(OPERATORS) - len(verdicts)} |
 | A wrong value or a crash | {len(by_outcome["wrong"]) + len(by_outcome["crashed"])} |
 
 ## Wrong

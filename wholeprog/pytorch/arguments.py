@@ -39,7 +39,8 @@ def _named(argument: Any, dims: Any) -> Iterator[tuple[tuple[int, int], str]]:
         if isinstance(argument, dict | list | tuple):
             yield from _named(argument[key], each)
         elif isinstance(argument, int) and isinstance(each, Dim):
-            yield (argument, key), getattr(each, "root", each).__name__
+            root: Any = getattr(each, "root", each)
+            yield (argument, key), root.__name__
 
 
 class Arguments:

@@ -180,9 +180,8 @@ class _Attention:
         visible = (keys < number("length")) & self.tensors.get("mask", True)
         if self.options["causal"]:
             visible = visible & (keys - queries <= number("offset"))
-        return turned(spelled_out(*map(turned, (q, k, v)), self.options["scale"], visible, bias)).astype(
-            q.dtype
-        )
+        out = spelled_out(turned(q), turned(k), turned(v), self.options["scale"], visible, bias)
+        return turned(out).astype(q.dtype)
 
 
 def _where_it_lies(name: str, x: Tensor) -> tuple[Tensor, Callable[[View], Any]]:

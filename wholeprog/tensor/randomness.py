@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from wholeprog.dtypes import is_float
@@ -78,5 +77,5 @@ def _float_dtype(operation: str, dtype: Any) -> np.dtype[Any]:
 
 def _fraction(bits: Tensor, dtype: np.dtype[Any]) -> Tensor:
     """As many of the top bits as the dtype holds exactly, so that nothing rounds up to 1."""
-    digits = int(ml_dtypes.finfo(dtype).nmant) + 1
+    digits = 1 - round(math.log2(np.spacing(dtype.type(1))))
     return ((bits >> (64 - digits)).astype(wide(dtype)) * 2.0**-digits).astype(dtype)

@@ -104,7 +104,7 @@ class _Convolution:
         operation = Product(
             partial(kernels.convolution, **self.options),
             (self.x, self.weight, self.out),
-            Lines(*self.out[:2], prod(self.out[2:])),
+            Lines(self.out[0], self.out[1], prod(self.out[2:])),
             epilogue=("bias",) * len(bias),
             normalizes=True,
         )
@@ -164,8 +164,10 @@ def unpooled(gradient: Tensor, indices: Tensor, shape: Shape, options: dict[str,
     """The gradient of `max_pool`, for an input of this shape."""
 
     def pullback(second: Tensor) -> list[Tensor | None]:
-        flat = (each.reshape(prod(shape[:2]), prod(each.shape[2:])) for each in (second, indices))
-        return [take_along_axis(*flat).reshape(indices.shape), None]
+        planes, positions = (
+            each.reshape(prod(shape[:2]), prod(each.shape[2:])) for each in (second, indices)
+        )
+        return [take_along_axis(planes, positions).reshape(indices.shape), None]
 
     return from_catalog(partial(kernels.max_pool_gradient, **options), [gradient, indices], shape, pullback)
 

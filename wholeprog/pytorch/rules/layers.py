@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import ml_dtypes
+import numpy as np
 
 import wholeprog.tensor as wt
 from wholeprog.dtypes import is_float
@@ -79,7 +79,7 @@ def rms_norm_and_scale(
     _: Site, x: Tensor, shape: list[int], weight: Any, epsilon: float | None
 ) -> list[Tensor]:
     rows = _rows(x, shape)
-    epsilon = float(ml_dtypes.finfo(wide(x.dtype)).eps) if epsilon is None else epsilon
+    epsilon = float(np.finfo(wide(x.dtype)).eps) if epsilon is None else epsilon
     return [
         wt.rms_norm(rows, *_flat(weight), epsilon=epsilon),
         wt.rsqrt(wt.mean(widened(rows) ** 2, -1) + epsilon),
@@ -101,4 +101,5 @@ def stored_batch_norm(
         wt.ones(mean.shape) if scale is None else scale,
         wt.zeros(mean.shape) if bias is None else bias,
     )
-    return [batch_norm(at.computed(x), *map(at.computed, vectors), epsilon), wt.zeros(0), wt.zeros(0)]
+    mean, variance, scale, bias = map(at.computed, vectors)
+    return [batch_norm(at.computed(x), mean, variance, scale, bias, epsilon), wt.zeros(0), wt.zeros(0)]

@@ -201,7 +201,7 @@ def reshape(at: Site, _: Function, x: Tensor, *__: Any) -> Tensor:
     position: Any = wt.asarray(0, I64)
     for axis, length in enumerate(new):
         position = position * actual(length) + _steps(at.shape, axis)
-    coordinates = []
+    coordinates: list[Tensor] = []
     for length in old[:0:-1]:
         position, coordinates = position // actual(length), [position % actual(length), *coordinates]
     return wt.broadcast_to(x[(position, *coordinates)], at.shape)
