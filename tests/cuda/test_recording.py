@@ -134,6 +134,11 @@ def test_what_cannot_be_replayed_is_an_error_and_spares_the_old_file(record, sce
     assert Path("out.wplan").read_text() == "older"
 
 
+def test_a_difference_in_memory_that_was_freed_unread_is_a_warning(record):
+    done = record("address_in_temporary")
+    assert done.status == 0 and "warning: in the replay" in done.err and Path("out.wplan").exists()
+
+
 def unrolled(parts, at=()):
     for part in parts:
         if isinstance(part, RecordedLoop):

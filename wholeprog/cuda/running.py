@@ -67,10 +67,12 @@ def _save(recordings: list[Recorder], settings: Settings, path: Path, reporter: 
         raise PlanError("there was no launch, copy or fill to record")
     if len(recordings) > 1:
         raise PlanError(f"{len(recordings)} processes used the device, and a plan holds the work of one")
-    for warning in recordings[0].warnings.values():
-        reporter.note(f"warning: {warning}")
-    with open_device(settings.device, settings.target) as device:
-        checked_image(recordings[0], device).save(path)
+    try:
+        with open_device(settings.device, settings.target) as device:
+            checked_image(recordings[0], device).save(path)
+    finally:
+        for warning in recordings[0].warnings.values():
+            reporter.note(f"warning: {warning}")
 
 
 def _prepended(variable: str, entry: str) -> str:

@@ -132,5 +132,10 @@ SCENE(pointer_from_host) {
 
 SCENE(pointer_in_disguise) { unmask<<<1, CELLS>>>(~(size_t)uploaded()); }
 SCENE(address_as_result) { hash<<<1, 1>>>(uploaded()); }
+SCENE(address_in_temporary) {
+  float *temporary = device_array<float>(1);
+  hash<<<1, 1>>>(temporary);
+  OK(cudaFree(temporary));
+}
 SCENE(faulting) { add<<<1, CELLS>>>(device_array<float>(1), (float *)-1, 1); }
 SCENE(idle) {}

@@ -211,8 +211,13 @@ def _replay(recorder: Recorder, builder: _Builder, image: Image, device: Device)
                 for each in section.relocations:  # the loader's own pointers, which have moved
                     word = slice(each.offset, each.offset + POINTER_BYTES)
                     results[store][word] = np.frombuffer(store.last or b"", np.uint8)[word]
-        found = (_difference(recorder, store, replayed, program) for store, replayed in results.items())
-        return next(filter(None, found), None)
+        for store, replayed in results.items():
+            if difference := _difference(recorder, store, replayed, program):
+                if not store.temporary:
+                    return difference
+                # What a library such as CUB leaves in its temporary storage need not be repeatable.
+                recorder.warnings[store] = f"in the replay, {difference}. The program freed it unread"
+        return None
 
 
 def checked_image(recorder: Recorder, device: Device) -> Image:

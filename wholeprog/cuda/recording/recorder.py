@@ -73,6 +73,9 @@ class Recorder:
                 self.waits += 1
             case Free(block=block) if block.allocation:
                 self._retire(block)
+                if store := self.stores.get(block):
+                    unseen = not (store.seen_by_host or block.host_address)
+                    store.temporary = unseen and operation.origin.call != "cudaDeviceReset"
         self._engine.run(issued)
 
     def settle(self) -> None:
@@ -111,6 +114,7 @@ class Recorder:
             self._only_copied.pop(block, None)
             if not copied and block.kind is BlockKind.DEVICE and self._spare.get((block.origin, block.size)):
                 self.stores[block] = self._spare[block.origin, block.size].pop(0)
+                self.stores[block].temporary = False
             else:
                 contents = self._contents(block) if block.allocation else bytearray(block.size)
                 store = self.stores[block] = Store(block, contents, contents, copied)

@@ -21,12 +21,14 @@ class Store:
         first: its contents when a step first used it.
         last: its contents after the last step, once that is known.
         seen_by_host: the program has copied to it or from it.
+        temporary: the program freed it without the host having seen it.
     """
 
     block: MemoryBlock
     first: bytearray
     last: bytearray | None = None
     seen_by_host: bool = False
+    temporary: bool = False
 
 
 class LaunchForm(NamedTuple):
