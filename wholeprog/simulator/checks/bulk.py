@@ -51,10 +51,12 @@ def spread_bits(bits: Value) -> Value:
 
 @cache
 def check_in_bulk(space: Space, touch: Touch, size: int) -> ir.Routine:
-    """Takes a pointer to the lanes' U64 addresses. Gives the lanes that it has not dealt with."""
+    """Takes a pointer to the lanes' U64 addresses, and their links. Gives the lanes that are left."""
 
-    @ir.routine(U32, *HANDLER_PARAMETERS, POINTER, name=f"bulk.{space.name}.{touch.name}.{size}")
-    def write(warp: Warp, worker: Worker, record: Record, mask: Value, addresses: Value) -> Value:
+    @ir.routine(U32, *HANDLER_PARAMETERS, POINTER, U32, U32, name=f"bulk.{space.name}.{touch.name}.{size}")
+    def write(
+        warp: Warp, worker: Worker, record: Record, mask: Value, addresses: Value, *links: Value
+    ) -> Value:
         own = clocks.own_checks(worker, warp)
         special = own.holders | own.doubted if touch == Touch.STORE else own.holders
         with ir.when((record.order != Order.PLAIN) | (special & mask != 0), rare=True):
@@ -62,9 +64,16 @@ def check_in_bulk(space: Space, touch: Touch, size: int) -> ir.Routine:
         if space == Space.GLOBAL:
             locks.lock(worker, mask, addresses, ir.constant(U32, size))
         left, request = ir.Variable(mask), _BulkCheck(warp, worker, record, space, touch, size)
-        for stretch in each_stretch(mask, addresses, ir.constant(U32, size)):
+        last_address, last_length = ir.Variable(0, U64), ir.Variable(0)
+        for stretch in each_stretch(mask, addresses, ir.constant(U32, size), links):
             with ir.forever() as attempt:
-                request.check(stretch, attempt)
+                # The rows of a tile often load the same words, and a word remembers only its first reader.
+                again = (stretch.address == last_address) & (stretch.length == last_length)
+                with ir.when(~(again & request.holds_for_any_lanes)):
+                    request.check(stretch, attempt)
+                if touch == Touch.LOAD and space != Space.LOCAL:
+                    last_address.set(stretch.address)
+                    last_length.set(stretch.length)
                 left.set(left & ~stretch.lanes)
                 attempt.leave()
         if space == Space.GLOBAL and touch == Touch.LOAD:
@@ -102,6 +111,7 @@ class _BulkCheck:
         self.floor = clocks.checks_of(worker, warp.block).floor
         self.all_synced = clocks.own_checks(worker, warp).all_synced
         self.place = record.pc << THREAD_BITS | self.index * WARP_SIZE
+        self.holds_for_any_lanes = ir.Variable(ir.TRUE)  # of all that has been confirmed so far
         self.unused_words = record.unused_words.to(U32)
 
     def check(self, stretch: Stretch, attempt: NativeLoop) -> None:
@@ -128,6 +138,9 @@ class _BulkCheck:
 
         skipped = stretch.address.to(U32) % U32.size if self.size < U32.size else ir.constant(U32, 0)
         writers = writer_of(worker, self.warp, space, stretch.address)
+        if space == Space.GLOBAL:
+            for ahead in (0, 2 * _WIDTH):
+                writers.reader[ahead].prefetch()
         if space == Space.SHARED:
             states = ir.Elements(states_at(worker, self.warp, space, pointer) + -skipped.to(U64), _VECTOR)
         for number in ir.counting((skipped + stretch.length + (_VECTOR.size - 1)) // _VECTOR.size):
@@ -179,19 +192,26 @@ class _BulkCheck:
             return
         # Of two reads, keep the one that a later write by this thread would race with.
         earlier = readers.load(_WIDTH)
-        replaced = used & (self._is_past(earlier, piece) | (earlier.tag & shadow.STRONG != 0))
+        replaced = used & (
+            self._is_past(earlier) | self._is_own(earlier, piece) | (earlier.tag & shadow.STRONG != 0)
+        )
         with ir.when(_bits(replaced) != 0):
             _note(readers, piece.entry, replaced)
 
-    def _is_past(self, earlier: ShadowEntry, piece: _Piece) -> Value:
-        """Whether each access is ordered before this one, for a reason that takes no look-up."""
+    def _is_past(self, earlier: ShadowEntry) -> Value:
+        """Whether each access is ordered before all this warp's lanes, for a reason that takes no look-up."""
         same_warp = earlier.thread // WARP_SIZE == self.index
-        same_thread = (earlier.thread == piece.entry.thread) & (earlier.tag & piece.others == 0)
-        in_order = same_thread | (earlier.time <= ir.select(same_warp, self.all_synced, self.floor))
-        here = (earlier.block == self.block) & in_order
+        here = (earlier.block == self.block) & (
+            earlier.time <= ir.select(same_warp, self.all_synced, self.floor)
+        )
         if self.space == Space.SHARED:  # which a block clears when it starts
             return (earlier.tag == 0) | here
         return clocks.in_finished_launch(self.worker, earlier) | (here & (earlier.serial == self.serial))
+
+    def _is_own(self, earlier: ShadowEntry, piece: _Piece) -> Value:
+        """Whether the one thread that now touches those bytes of each word made the earlier access too."""
+        same_thread = (earlier.thread == piece.entry.thread) & (earlier.block == self.block)
+        return same_thread & (earlier.serial == self.serial) & (earlier.tag & piece.others == 0)
 
     def _require_order(self, slots: ShadowSlot, piece: _Piece, attempt: NativeLoop, wrote: Value) -> None:
         earlier = slots.load(_WIDTH)
@@ -199,11 +219,14 @@ class _BulkCheck:
         if self.space == Space.GLOBAL:
             overlaps &= ~clocks.in_finished_launch(self.worker, earlier)
         with ir.when(_bits(overlaps) != 0):
-            for word in ir.each_lane(_bits(overlaps & ~self._is_past(slots.load(_WIDTH), piece)).to(U32)):
-                order = clocks.order_of(
-                    self.worker, self.warp, ANY_LANE, slots[word].pointer, slots.stride, wrote
-                )
-                attempt.leave_if(order != Ordering.YES)
+            recent = overlaps & ~self._is_past(slots.load(_WIDTH))
+            with ir.when(_bits(recent) != 0):
+                self.holds_for_any_lanes.set(ir.FALSE)
+                for word in ir.each_lane(_bits(recent & ~self._is_own(slots.load(_WIDTH), piece)).to(U32)):
+                    order = clocks.order_of(
+                        self.worker, self.warp, ANY_LANE, slots[word].pointer, slots.stride, wrote
+                    )
+                    attempt.leave_if(order != Ordering.YES)
 
 
 def _note(slots: ShadowSlot, entry: ShadowEntry, where: Value) -> None:

@@ -9,6 +9,7 @@ import ctypes
 from functools import cache
 
 from wholeprog.simulator.checks import bulk, races
+from wholeprog.simulator.checks.stretches import links_of
 from wholeprog.simulator.engine.state import Record, Space, Touch, Warp, Worker
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import POINTER, U32, Value
@@ -44,7 +45,9 @@ def _entry(space: Space, touch: Touch, size: int) -> ir.Routine:
     def write(warp: Warp, worker: Worker, record: Record, mask: Value, addresses: Value, data: Value) -> int:
         left = mask
         if touch != Touch.ATOMIC:
-            left = bulk.check_in_bulk(space, touch, size)(warp, worker, record, mask, addresses)
+            left = bulk.check_in_bulk(space, touch, size)(
+                warp, worker, record, mask, addresses, *links_of(addresses, size)
+            )
         with ir.when(left != 0):
             # Lanes that store to one word are held against each other, so all of a store's are needed.
             lanes = mask if touch == Touch.STORE else left

@@ -13,7 +13,7 @@ from typing import TypeVar
 from wholeprog.simulator.engine.state import Mapping
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import U32, U64, Value
-from wholeprog.simulator.jit.native.structs import advance
+from wholeprog.simulator.jit.native.structs import advance, prefetch
 
 # The bits of `ShadowEntry.tag`, below the launch's serial number.
 BYTES = 0xF  # those of the word that were touched
@@ -97,6 +97,10 @@ class ShadowSlot:
     def store(self, entry: ShadowEntry) -> None:
         for plane, word in enumerate(entry.words):
             ir.store(self._plane(plane), word)
+
+    def prefetch(self) -> None:
+        for plane in range(_ENTRY_PLANES):
+            prefetch(self._plane(plane))
 
     def __getitem__(self, words: Value | int) -> ShadowSlot:
         """The same slot of a later word."""

@@ -15,6 +15,7 @@ from operator import and_
 from wholeprog.encoding.sass.operands import Address, Constant
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.simulator.checks import bulk, events
+from wholeprog.simulator.checks.stretches import known_links
 from wholeprog.simulator.engine.state import Record, Space, Touch, Warp, Worker
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.handlers import interpret, stand_in_registers
@@ -382,7 +383,9 @@ class _ChunkOp(Op):
             first = (first.to(U32) & ~self.worker.launch.rank_bits).to(U64)
         ir.store(listed, first + ir.constant_vector(U64, distances))
         check = bulk.check_in_bulk(move.space, move.touch, move.size)
-        return check(self.warp, self.worker, self.record, self.mask, listed)
+        return check(
+            self.warp, self.worker, self.record, self.mask, listed, *known_links(distances, move.size)
+        )
 
     def _charge_conflicts(self, distances: Distances, size: int) -> None:
         """Which lanes of a narrow access share a word depends on where in its word the first lane's lies."""
