@@ -147,6 +147,19 @@ def test_a_rule_that_can_match_nothing_is_refused(rule):
         wp.Checks(suppress=[rule])
 
 
+def test_an_unwritten_read_waits_for_the_race_that_explains_it():
+    source = """__global__ void early(int* out, int n) {
+        __shared__ int tile[65];
+        tile[threadIdx.x] = n;
+        out[threadIdx.x] = tile[63 - threadIdx.x] + tile[63 + n];
+        out[64] = threadIdx.x;
+    }"""
+    checks = wp.Checks(keep_going=True)
+    run(wp.compile(source)["early"], checks)
+    assert [each.kind for each in checks.findings] == ["global-race", "shared-race", "uninitialised-read"]
+    assert "shared memory at 0x100" in checks.findings[-1].message
+
+
 def test_a_fault_stops_a_run_that_goes_on_and_shows_its_operands(kernels):
     with pytest.raises(wp.DeviceFault, match="out-of-bounds") as caught:
         run(kernels["overruns"], wp.Checks(keep_going=True), n=500)

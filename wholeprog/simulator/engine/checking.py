@@ -32,18 +32,25 @@ class CoreChecks:
         self.worker, self._memory = worker, reserve(LOG_BYTES)
         self.log = FindingLog.host.from_buffer(self._memory)
         self.checker = Checker.host(log=ctypes.addressof(self.log), entries=ctypes.addressof(entries.TABLE))
+        self.held: list[Any] = []
         worker.checker = ctypes.addressof(self.checker)
 
-    def take_findings(self) -> list[Any]:
-        """Empty the log. Races come first, and the unwritten reads that they explain are left out."""
-        found = list((RawFinding.host * self.log.count).from_buffer_copy(self._memory, FindingLog.size))
+    def take_findings(self, *, stopped: bool) -> list[Any]:
+        """Empty the log. Races come first, and the unwritten reads that they explain are left out.
+
+        If a race has cut a block short, other unwritten reads are held back, as one may yet explain them.
+        """
+        found = self.held + list(
+            (RawFinding.host * self.log.count).from_buffer_copy(self._memory, FindingLog.size)
+        )
         ctypes.memset(ctypes.addressof(self.log), 0, FindingLog.size)
         races = [each for each in found if each.problem < Suspicion.NEVER_WRITTEN]
         racing = {pc for each in races for pc in (each.pc, each.other_pc)}
-        others = [each for each in found if each.problem >= Suspicion.NEVER_WRITTEN]
-        return races + [
-            each for each in others if each.problem not in _UNWRITTEN_READS or each.pc not in racing
-        ]
+        reads = {each.pc: each for each in reversed(found) if each.problem in _UNWRITTEN_READS}
+        unexplained = [each for each in reversed(reads.values()) if each.pc not in racing]
+        self.held = unexplained if races and not stopped else []
+        others = [each for each in found if each.problem > max(_UNWRITTEN_READS)]
+        return races + ([] if self.held else unexplained) + others
 
     def release_locks(self) -> None:
         if self.checker.locks_held:
@@ -111,15 +118,16 @@ class Checking:
     def collect(self, core: CoreChecks, launch: Scheduled, *, stopped: bool) -> tuple[int, RawFault] | None:
         """After a core has run. Gives any finding that must stop the launch, after its block's number."""
         self._now = max(self._now, core.checker.now)
-        if not (core.log.count and (stopped or core.log.urgent)):
+        if not ((core.log.count or core.held) and (stopped or core.log.urgent)):
             return None
-        for finding in core.take_findings():
+        for finding in core.take_findings(stopped=stopped):
             code = launch.template.descriptor.program_address, launch.template.program
             key = *code, finding.problem, finding.pc, finding.other_pc
             among_launches = finding.other_serial not in (0, core.worker.serial)
             if among_launches or key not in self._passed:
                 raw = reports.finding_report(finding, core.worker.serial, launch, self._recent)
                 if not self.checks._consider(self.name(raw)):
+                    core.held = []
                     return finding.block, raw
                 if not among_launches:
                     self._passed.add(key)
