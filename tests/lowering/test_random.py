@@ -58,6 +58,15 @@ def test_every_computing_form_and_modifier_agrees_or_is_refused(every):
     ]
     assert causes.total() < len(lines) / 15
     lowered = [line for line in lines if not refusals[line]]
+    # The two chips round their tensor sums differently, so an HMMA is only held to stay what it is.
+    for line in [line for line in lowered if "HMMA" in line]:
+        lowered.remove(line)
+        (source,) = read_sass(text_of([line]))
+        before, after = (
+            [each for each in program.unscheduled().instructions if each.opcode == "HMMA"]
+            for program in (source, lower(source))
+        )
+        assert before and after == before
     programs = [assert_agrees(text_of(lowered[at : at + 8])) for at in range(0, len(lowered), 8)]
     assert judges.misread([lower(each) for each in programs]) == []
 

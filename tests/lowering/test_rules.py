@@ -194,6 +194,4 @@ def test_the_manual_lists_every_cause_and_its_example_runs():
     source = "".join(path.read_text() for path in (ROOT / "regions/lowering").glob("*.py"))
     causes = set(re.findall(r'(?:Unsound\(\s*|_refusal\(source, [^,]+, |offset, )"([a-z0 ]+)",', source))
     assert len(causes) > 8 and [cause for cause in causes if f"| `{cause}` |" not in manual] == []
-    exec(
-        re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1].replace("fixtures/", f"{ROOT}/fixtures/"), {}
-    )
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], {"np": np, "wp": wp})
