@@ -22,13 +22,16 @@ nav:
       - graphs.md
       - running.md
       - launch-features.md
+      - bulk-copies.md
       - printf.md
       - command-line.md
       - cuda-programs.md
       - triton.md
       - pytorch.md
+      - pytorch-operators.md
       - testing.md
       - software-device.md
+      - checks.md
       - nvidia-driver.md
       - catalog.md
       - tensor.md
