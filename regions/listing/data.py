@@ -13,7 +13,7 @@ from wholeprog.regions.kernel import Relocation, Section, Symbol
 from wholeprog.regions.listing.syntax import (
     KERNEL_SECTION,
     POINTER_BYTES,
-    Arguments,
+    DirectiveArguments,
     dtype_text,
     number,
     quoted,
@@ -36,9 +36,9 @@ class SectionReader:
         self.size = 0
         self.contents = bytearray()
         self.relocations: list[Relocation] = []
-        self.variables: list[tuple[str, int, Arguments]] = []
+        self.variables: list[tuple[str, int, DirectiveArguments]] = []
 
-    def read(self, directive: str, arguments: Arguments) -> None:
+    def read(self, directive: str, arguments: DirectiveArguments) -> None:
         if directive == "zero":
             self._grow(number(arguments.single(".zero BYTES")))
         elif directive == "variable":

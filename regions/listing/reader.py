@@ -22,7 +22,7 @@ from wholeprog.regions.listing.syntax import (
     KERNEL_SECTION,
     SECTION_BANKS,
     SHAPE_DIRECTIVES,
-    Arguments,
+    DirectiveArguments,
     number,
     read_parameter,
 )
@@ -123,11 +123,11 @@ class _Reader:
                     raise PlanError(f"kernel {self.kernel.name!r} has the label {item.name!r} twice")
                 self.kernel.labels[item.name] = len(self.kernel.instructions)
             elif (name := item.name.lstrip(".").lower()) not in _VENDOR_DIRECTIVES:
-                self._directive(name, Arguments.parse(item.text))
+                self._directive(name, DirectiveArguments.parse(item.text))
         except PlanError as error:
             raise PlanError(f"line {statement.line}, column {statement.column}: {error}") from error
 
-    def _directive(self, name: str, arguments: Arguments) -> None:
+    def _directive(self, name: str, arguments: DirectiveArguments) -> None:
         if name == "format":
             version = number(arguments.single(".format VERSION"))
             if version != FORMAT_VERSION:
@@ -178,7 +178,7 @@ class _Reader:
                 "For a whole cubin, use `wholeprog disasm` in place of nvdisasm"
             )
 
-    def _describe_kernel(self, name: str, arguments: Arguments) -> None:
+    def _describe_kernel(self, name: str, arguments: DirectiveArguments) -> None:
         kernel = self.kernel
         if name == "param":
             if len(arguments.words) > 2 and arguments.words[1] == CONST.strip():

@@ -61,14 +61,14 @@ def module_sections(kernels: Sequence[Program | KernelImage]) -> tuple[Target, l
 
 
 @dataclass
-class Arguments:
+class DirectiveArguments:
     """What follows a directive: words in order, and `key=value` options. Commas count as spaces."""
 
     words: list[str]
     options: dict[str, str]
 
     @classmethod
-    def parse(cls, text: str) -> Arguments:
+    def parse(cls, text: str) -> DirectiveArguments:
         arguments, position, text = cls([], {}), 0, text.strip().removesuffix(";")
         while position < len(text):
             match = _WORD.match(text, position)

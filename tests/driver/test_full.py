@@ -14,7 +14,7 @@ from tests.driver.model.facts import GA10X, GB10, H100
 from tests.support.toolkit import ROOT, tool
 from wholeprog.encoding.targets import TARGETS
 from wholeprog.runtime.selftest import ladder
-from wholeprog.runtime.selftest.step import Step, expect
+from wholeprog.runtime.selftest.step import LadderStep, expect
 from wholeprog.selftest import comparisons, full, kernel_times, launch_times, peers, probes, report
 from wholeprog.selftest.operands import operand_words
 
@@ -40,11 +40,11 @@ def test_a_wrong_answer_goes_on_a_fault_stops_and_the_report_is_always_current(c
         )
 
     short(
-        Step("wrong", lambda _: expect("the answer", 41, 42)),
-        Step("reads", reads_the_report),
-        Step("absent", faults, applies=lambda facts: not facts.modelled),
-        Step("faults", faults),
-        Step("after", lambda _: None),
+        LadderStep("wrong", lambda _: expect("the answer", 41, 42)),
+        LadderStep("reads", reads_the_report),
+        LadderStep("absent", faults, applies=lambda facts: not facts.modelled),
+        LadderStep("faults", faults),
+        LadderStep("after", lambda _: None),
     )
     status, _, errors = cli("selftest", "--full")
     results = [step["result"] for step in saved_report()["steps"][-5:]]
@@ -56,7 +56,10 @@ def test_a_wrong_answer_goes_on_a_fault_stops_and_the_report_is_always_current(c
 
 
 def test_no_step_starts_once_the_time_is_up(cli, short, monkeypatch):
-    short(Step("slow", lambda _: monkeypatch.setattr(report, "LAST_START_SECONDS", 0)), Step("late", print))
+    short(
+        LadderStep("slow", lambda _: monkeypatch.setattr(report, "LAST_START_SECONDS", 0)),
+        LadderStep("late", print),
+    )
     assert "skipped late: the selftest's time is up" in cli("selftest", "--full").out
 
 

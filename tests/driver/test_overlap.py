@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import wholeprog as wp
 from wholeprog.image.sites import Sites
 from wholeprog.runtime import patches
-from wholeprog.runtime.memory import Request
+from wholeprog.runtime.memory import MemoryRequest
 from wholeprog.runtime.selftest.ladder import increments, kernels
 
 ROW, WIDE = wp.Scalar("row", np.int32), wp.Scalar("wide", np.int64)
@@ -194,7 +194,7 @@ def test_a_patch_writes_what_numpy_would(size, starts, counts, uniform):
     sites.words(expected, size).write(values)
     with wp.open_device("software", "sm_86") as device:
         backing = memoryview(mmap.mmap(-1, len(expected)))
-        (memory,) = device.allocate([Request(len(expected), wp.device.Usage.TABLE, backing=backing)])
+        (memory,) = device.allocate([MemoryRequest(len(expected), wp.device.Usage.TABLE, backing=backing)])
         owner = patches.Patches(device._connection.stage)
         patches.WordPatch(owner, memory.address, sites, size, fetched=uniform).write(values)
         owner.submit(Nothing(), None).wait()

@@ -16,7 +16,7 @@ from wholeprog.errors import DeviceError
 from wholeprog.regions.cubin.data import ADDRESS_BYTES
 from wholeprog.regions.kernel import KernelImage
 from wholeprog.runtime.device import Device
-from wholeprog.runtime.memory import Allocation, Request
+from wholeprog.runtime.memory import Allocation, MemoryRequest
 
 # A recording finds pointers by their values, so these should resemble no pair of likely integers or floats.
 # Addresses rise, and come round again only after 200 GiB: a stale pointer meets nothing until then.
@@ -147,7 +147,9 @@ class BlockTable:
 
     def map(self, block: MemoryBlock, backing: memoryview | None = None) -> MemoryBlock:
         try:
-            (allocation,) = self._device.allocate([Request(block.size, Usage.DATA, block.address, backing)])
+            (allocation,) = self._device.allocate(
+                [MemoryRequest(block.size, Usage.DATA, block.address, backing)]
+            )
         except DeviceError as error:
             raise CudaError(Status.MemoryAllocation, str(error)) from None
         if allocation.address != block.address:

@@ -35,7 +35,7 @@ from wholeprog.realize.launches import BLOCK_ALIGNMENT
 from wholeprog.regions.kernel import KernelImage, Section
 from wholeprog.regions.services import GRID_WORKSPACE, Service, services_of
 from wholeprog.runtime.device import Device
-from wholeprog.runtime.memory import Allocation, Request
+from wholeprog.runtime.memory import Allocation, MemoryRequest
 
 # The staging memory holds a batch's methods, and after them a QMD and a bank 0 for each of its launches.
 _METHOD_BYTES = 16 << 10
@@ -86,7 +86,7 @@ class Dispatcher:
         self._sections, self._name_fault, self._pause = sections, name_fault, pause
         self._version = qmd_version(self._target)
         self._bank0 = self._version["bank0_address"]
-        (self._staging,) = device.allocate([Request(_STAGING_BYTES, Usage.STAGING)])
+        (self._staging,) = device.allocate([MemoryRequest(_STAGING_BYTES, Usage.STAGING)])
         assert self._staging.memory
         self._view = self._staging.memory.view()
         self.services: dict[Service, Allocation] = {}
@@ -100,7 +100,9 @@ class Dispatcher:
 
     def code_address(self, kernel: KernelImage) -> int:
         if kernel not in self._code:
-            (code,) = self._device.allocate([Request(len(kernel.code) + CODE_OVERREAD_BYTES, Usage.TABLE)])
+            (code,) = self._device.allocate(
+                [MemoryRequest(len(kernel.code) + CODE_OVERREAD_BYTES, Usage.TABLE)]
+            )
             assert code.memory
             code.memory.write(0, memoryview(kernel.code))
             self._code[kernel], self._needs_set_up = code, True
@@ -153,7 +155,7 @@ class Dispatcher:
     def _address_of(self, service: Service) -> int:
         if service not in self.services:
             usage = Usage.STAGING if service.host_reads else Usage.DATA
-            (self.services[service],) = self._device.allocate([Request(service.section.size, usage)])
+            (self.services[service],) = self._device.allocate([MemoryRequest(service.section.size, usage)])
         return self.services[service].address
 
     def _set_up(self) -> bytes:
@@ -168,7 +170,7 @@ class Dispatcher:
         local_bytes = local_bytes_per_thread(kernel.stack)
         if local_bytes > self._local_bytes:
             size = local_backing_bytes(self._target, local_bytes, facts.tpc_count)
-            (self._local,) = self._device.allocate([Request(size, Usage.DATA)])
+            (self._local,) = self._device.allocate([MemoryRequest(size, Usage.DATA)])
             self._local_bytes, self._needs_set_up = local_bytes, True
         banks = {
             section.bank: ConstantBank(block.address, block.size)

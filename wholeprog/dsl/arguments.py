@@ -48,21 +48,21 @@ class Extras:
 
 
 @dataclass(frozen=True)
-class Struct:
+class StructArgument:
     """A by-value struct whose fields are arguments. `struct` makes one."""
 
     dtype: DType
     fields: Mapping[str, Any]
 
 
-def struct(dtype: Any, /, **fields: Any) -> Struct:
+def struct(dtype: Any, /, **fields: Any) -> StructArgument:
     """A struct argument with a numpy dtype: use `align=True` for C's layout, and uint64 for a pointer."""
     dtype = checked_dtype(dtype, "a struct")
     if dtype.names is None:
         raise PlanError(f"wp.struct takes a dtype with fields, not {dtype}")
     if set(fields) != set(dtype.names):
         raise PlanError(f"the struct has the fields {list(dtype.names)}, and was given {list(fields)}")
-    return Struct(dtype, fields)
+    return StructArgument(dtype, fields)
 
 
 _FORMATS = {"b1": "?", "i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q"}
@@ -107,7 +107,7 @@ def encode(value: Any, parameter: Parameter, position: int, extras: Extras, inne
         if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
             return _field_bytes(value, parameter.vector, position, extras, inner)
         extras.doubts += _vector_doubts(value, parameter.vector)
-    if isinstance(value, Struct):
+    if isinstance(value, StructArgument):
         if parameter.pointer and value.dtype.itemsize != POINTER_BYTES:
             raise PlanError(
                 f"it takes {describe(parameter)}, and a struct or a tensor map is passed by value; "
@@ -179,7 +179,7 @@ def _reads_as(given: DType, wanted: DType) -> bool:
 
 def _vector_doubts(value: Any, vector: DType) -> list[str]:
     """About one value that is given for all of a vector's lanes."""
-    if isinstance(value, Struct | Scalar | np.generic | np.ndarray):
+    if isinstance(value, StructArgument | Scalar | np.generic | np.ndarray):
         given = value.dtype
     elif isinstance(value, Expression):
         given = (
@@ -266,7 +266,7 @@ def _expression_bits(value: Expression, parameter: Parameter, extras: Extras) ->
     return word
 
 
-def _struct_bytes(value: Struct, position: int, extras: Extras, inner: int) -> bytes:
+def _struct_bytes(value: StructArgument, position: int, extras: Extras, inner: int) -> bytes:
     data = bytearray(value.dtype.itemsize)
     for name, (dtype, offset, *_) in (value.dtype.fields or {}).items():
         try:
@@ -278,7 +278,7 @@ def _struct_bytes(value: Struct, position: int, extras: Extras, inner: int) -> b
 
 
 def _field_bytes(value: Any, dtype: DType, position: int, extras: Extras, inner: int) -> bytes:
-    if not dtype.shape or isinstance(value, bytes | Struct):
+    if not dtype.shape or isinstance(value, bytes | StructArgument):
         maybe_pointer = None if dtype.kind in "iu" and dtype.itemsize == POINTER_BYTES else False
         return encode(
             value, Parameter(inner, dtype.itemsize, None, dtype, maybe_pointer), position, extras, inner

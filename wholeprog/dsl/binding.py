@@ -15,7 +15,7 @@ from typing import Any
 from wholeprog.dsl.arguments import Extras
 from wholeprog.dsl.buffers import Buffer, View
 from wholeprog.dsl.iterations import OpenRepeat, adjust, first_value
-from wholeprog.dsl.launches import Form, IndirectLaunch, Launch, packer_of
+from wholeprog.dsl.launches import IndirectLaunch, KernelSetting, Launch, packer_of
 from wholeprog.dsl.schedule import (
     Branches,
     Condition,
@@ -75,7 +75,7 @@ class Binder:
         self._target = target
         self._next_region = program_base
         self._addresses: dict[tuple[KernelImage, int, int], int] = {}
-        self._forms: dict[Form, _BoundForm] = {}
+        self._forms: dict[KernelSetting, _BoundForm] = {}
         self._names: dict[Buffer, str] = {}
         self._uses: Counter[str] = Counter()
         self._repeats: list[OpenRepeat] = []
@@ -221,7 +221,7 @@ class Binder:
                 runtime.append(RuntimeWord(offset, size, value.scalar_terms))
         return block._replace(data=bytes(data), runtime=tuple(runtime), computed=tuple(computed))
 
-    def _bind_form(self, form: Form) -> _BoundForm:
+    def _bind_form(self, form: KernelSetting) -> _BoundForm:
         kernel = form.kernel.image(self._target)
         if [each.size for each in kernel.parameters] != [each.size for each in form.parameters]:
             raise PlanError(

@@ -68,7 +68,7 @@ class Launchable(ABC):
     name: str
 
     def __init__(self) -> None:
-        self._forms: dict[object, Form] = {}  # what `launch` has checked, by block and shared size
+        self._forms: dict[object, KernelSetting] = {}  # what `launch` has checked, by block and shared size
 
     @property
     @abstractmethod
@@ -129,7 +129,7 @@ class _Usual(NamedTuple):
     views: tuple[tuple[int, DType], ...]
 
 
-class Form:
+class KernelSetting:
     """A kernel with one block and shared size. Its launches share a region, and the work of checking."""
 
     def __init__(self, kernel: Launchable, block: Any, shared: Any, grouping: dict[str, Any]) -> None:
@@ -181,7 +181,7 @@ class Launch(Schedule):
     launch_count = 1
     nesting = 0
 
-    form: Form
+    form: KernelSetting
     name: str
     grid: tuple[int, int, int]
     data: bytes
@@ -224,7 +224,9 @@ class IndirectLaunch(Schedule):
         return IndirectLaunch(self.grid, self.launch.renamed(name))
 
 
-def _checked_launch(form: Form, args: Sequence[Any], grid: Any, name: str | None, touches: Any) -> Schedule:
+def _checked_launch(
+    form: KernelSetting, args: Sequence[Any], grid: Any, name: str | None, touches: Any
+) -> Schedule:
     kernel, extras = form.kernel, Extras()
     name = kernel.name if name is None else checked_identity(name, f"a launch of {kernel.name}")
     if isinstance(grid, IndirectGrid):
@@ -268,7 +270,7 @@ def _touched(touches: Any, kernel: str) -> Iterator[Promise]:
         yield each if isinstance(each, Promise) else Promise(each, Use.UPDATES)
 
 
-def _form(kernel: Launchable, block: Any, shared: Any, cluster: Any, cooperative: Any) -> Form:
+def _form(kernel: Launchable, block: Any, shared: Any, cluster: Any, cooperative: Any) -> KernelSetting:
     # 256.0 and True equal integers as keys, so anything but plain integers is checked first.
     if type(block) is not int or type(shared) is not int:
         block = checked_extents(block, MAX_BLOCK, f"the block of {kernel.name}")
@@ -278,5 +280,5 @@ def _form(kernel: Launchable, block: Any, shared: Any, cluster: Any, cooperative
     key = (block, shared) if plain else (block, shared, *grouping.values())
     form = kernel._forms.get(key)
     if form is None:
-        form = kernel._forms[key] = Form(kernel, block, shared, grouping)
+        form = kernel._forms[key] = KernelSetting(kernel, block, shared, grouping)
     return form

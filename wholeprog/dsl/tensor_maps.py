@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from wholeprog.dsl.arguments import POINTER_BYTES, Struct
+from wholeprog.dsl.arguments import POINTER_BYTES, StructArgument
 from wholeprog.dsl.buffers import View
 from wholeprog.encoding.tensor_map import GRANULE, TENSOR_MAP_BYTES, ElementType, TensorMap
 from wholeprog.errors import PlanError
@@ -31,7 +31,7 @@ _TYPES_BY_SIZE = {1: ElementType.U8, 2: ElementType.U16, 4: ElementType.U32, 8: 
 
 
 @dataclass(frozen=True, repr=False)
-class TensorMapArgument(Struct):
+class TensorMapArgument(StructArgument):
     """What `tensor_map` gives: the view that it describes, and its box in numpy's order."""
 
     view: View

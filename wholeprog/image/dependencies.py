@@ -17,7 +17,7 @@ import numpy as np
 from wholeprog.dtypes import integer_range, is_integer
 from wholeprog.errors import PlanError
 from wholeprog.image.description import Description
-from wholeprog.image.effects import NOT_TEMPORARY, Access, Effects, ForkSymbol, passes_at
+from wholeprog.image.effects import NOT_TEMPORARY, Effects, ForkSymbol, StorageAccess, passes_at
 from wholeprog.plan.effects import Use
 
 # The pieces of memory and the forks that are looked at, in all. Past that, nothing more is found.
@@ -32,8 +32,8 @@ class Dependency(NamedTuple):
 
     earlier: int
     later: int
-    first: Access
-    second: Access
+    first: StorageAccess
+    second: StorageAccess
 
 
 @dataclass
@@ -41,7 +41,7 @@ class _Memory:
     """A storage in pieces. Each has the launch that last wrote it, and then those that have read it."""
 
     starts: list[int] = field(default_factory=lambda: [0])
-    users: list[list[tuple[int, Access]]] = field(default_factory=lambda: [[]])
+    users: list[list[tuple[int, StorageAccess]]] = field(default_factory=lambda: [[]])
 
     def pieces(self, low: int, high: int) -> slice:
         for edge in (low, high):
@@ -87,10 +87,10 @@ class Dependencies:
                 if writes:
                     memory.starts[pieces], memory.users[pieces] = [low], [[(position, access)]]
 
-    def _extents(self, effects: Effects, ordinal: int) -> Iterator[tuple[Access, int]]:
+    def _extents(self, effects: Effects, ordinal: int) -> Iterator[tuple[StorageAccess, int]]:
         """Each access that could conflict with any other, and where it starts."""
         self._steps += 1
-        anything = Access(_ANYTHING, 0, 1, Use.UPDATES if effects.anything else Use.READS)
+        anything = StorageAccess(_ANYTHING, 0, 1, Use.UPDATES if effects.anything else Use.READS)
         for access in (*effects.accesses, anything):
             if not (access.size and access.storage in self._written):
                 continue

@@ -28,7 +28,7 @@ from wholeprog.image.symbols import (
     ScalarSites,
     Storage,
     TableName,
-    Variable,
+    VariableSymbol,
 )
 from wholeprog.plan.declarations import ScalarBound, ScalarDeclaration
 from wholeprog.plan.expressions import Requirement
@@ -77,7 +77,7 @@ class Description:
     semaphore_bytes: int
     local_bytes: int
     storages: tuple[Storage, ...]
-    variables: tuple[Variable, ...]
+    variables: tuple[VariableSymbol, ...]
     scalars: tuple[ScalarDeclaration, ...]
     bounds: tuple[ScalarBound, ...]
     anchored_sites: tuple[AnchoredSites, ...]

@@ -13,7 +13,7 @@ from wholeprog.plan.effects import Use
 NOT_TEMPORARY = -1
 
 
-class Access(NamedTuple):
+class StorageAccess(NamedTuple):
     """`size` bytes of a storage, from `start`. In the temporaries' storage, it says whose they are."""
 
     storage: int
@@ -64,7 +64,7 @@ class Effects:
         repeats: those round the launches, if a start depends on any.
     """
 
-    accesses: tuple[Access, ...]
+    accesses: tuple[StorageAccess, ...]
     anything: bool = False
     promised: bool = False
     repeats: Repeats = ()

@@ -119,7 +119,7 @@ class Residency(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Variable:
+class VariableSymbol:
     """A `__device__` or `__constant__` variable, `offset` bytes into a storage."""
 
     name: str

@@ -38,7 +38,7 @@ from wholeprog.image.symbols import (
     ScalarSites,
     Storage,
     TableName,
-    Variable,
+    VariableSymbol,
 )
 from wholeprog.plan.declarations import ScalarBound, ScalarDeclaration, Terms
 from wholeprog.plan.parameters import PART_SIZES
@@ -117,7 +117,7 @@ def description_from(fields: Any, contents: memoryview) -> Description:
         batches=tuple(map(_batch, fields.batches)),
         storages=tuple(storages),
         variables=tuple(
-            Variable(each.name, each.storage, each.offset, each.size, _dtype(each.dtype))
+            VariableSymbol(each.name, each.storage, each.offset, each.size, _dtype(each.dtype))
             for each in fields.variables
         ),
         scalars=tuple(ScalarDeclaration(each.name, _dtype(each.dtype)) for each in fields.scalars),

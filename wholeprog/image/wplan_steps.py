@@ -12,7 +12,7 @@ from construct import Flag, If, Int8ul, LazyBound, Struct, VarInt, ZigZag, this
 
 from wholeprog.image.control import BatchFeed, ComputedSites, Feed, FeedLoop, Segment
 from wholeprog.image.description import Description
-from wholeprog.image.effects import Access, Effects, ForkSymbol, Repeats, RepeatSymbol, TemporarySymbol
+from wholeprog.image.effects import Effects, ForkSymbol, Repeats, RepeatSymbol, StorageAccess, TemporarySymbol
 from wholeprog.image.symbols import TableName
 from wholeprog.image.wplan_expressions import EXPRESSIONS, SUM, ExpressionReader, ExpressionWriter
 from wholeprog.image.wplan_fields import recipe_fields, recipe_from, sites_fields, sites_from
@@ -154,9 +154,9 @@ def _with_steps(description: Description, fields: Any, reader: ExpressionReader)
             tuple(map(step, loop.body)),
         )
 
-    def access(each: Any) -> Access:
+    def access(each: Any) -> StorageAccess:
         start = reader.sum(each.start)
-        return Access(
+        return StorageAccess(
             each.storage, start if start.terms else start.constant, each.size, Use(each.use), each.temporary
         )
 

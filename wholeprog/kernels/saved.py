@@ -28,7 +28,7 @@ from wholeprog.errors import PlanError, PlanWarning
 from wholeprog.kernels import stored
 from wholeprog.kernels.registry import as_dtype
 from wholeprog.kernels.selection import Entry
-from wholeprog.kernels.variants import EarlierCubin, Variant, fall_back_on, use_cubin, variant_of
+from wholeprog.kernels.variants import EarlierCubin, KernelVariant, fall_back_on, use_cubin, variant_of
 
 _FORMAT = stored.StoredFormat("wholeprog kernel archive", version=1)
 _INDEX = "index.json"
@@ -91,7 +91,7 @@ def load_compiled(path: str | os.PathLike[str]) -> list[str]:
             file, name, digest, target, member = stored.typed(
                 fields, file=str, name=str, digest=str, target=str, member=str
             )
-            variant, cubin = Variant(file, name), _member(archive, member)
+            variant, cubin = KernelVariant(file, name), _member(archive, member)
             if variant.exists:
                 usable.append((variant, find_target(target), cubin, digest))
             else:
@@ -123,7 +123,7 @@ def _listed(one_or_many: Any) -> list[Any]:
     return list(one_or_many) if many else [one_or_many]
 
 
-def _offered(entries: Iterable[Entry], dtypes: Iterable[DTypeLike] | None) -> Iterator[Variant]:
+def _offered(entries: Iterable[Entry], dtypes: Iterable[DTypeLike] | None) -> Iterator[KernelVariant]:
     if dtypes is not None:
         dtypes = [as_dtype(dtype) for dtype in _listed(dtypes)]
     for entry in _listed(entries):
@@ -136,7 +136,7 @@ def _offered(entries: Iterable[Entry], dtypes: Iterable[DTypeLike] | None) -> It
                 yield from entry.variants(dtype)
 
 
-def launched_variants(schedule: Schedule) -> Iterator[Variant]:
+def launched_variants(schedule: Schedule) -> Iterator[KernelVariant]:
     for part in steps_within(schedule):
         if isinstance(part, Launch) and (variant := variant_of(part.form.kernel)):
             yield variant

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from wholeprog.errors import PlanError
 from wholeprog.kernels.dtypes import DType, listing
-from wholeprog.kernels.variants import Variant
+from wholeprog.kernels.variants import KernelVariant
 
 _Value = TypeVar("_Value")
 
@@ -73,7 +73,7 @@ class Entry:
     name: str
     dtypes: tuple[DType, ...]
     summary: str
-    variants: Callable[[DType], Iterable[Variant]] = field(repr=False, compare=False)
+    variants: Callable[[DType], Iterable[KernelVariant]] = field(repr=False, compare=False)
     limit: Callable[[KernelRequest], str | None] = field(default=lambda _: None, repr=False, compare=False)
     suits: Callable[[KernelRequest], bool] = field(default=lambda _: True, repr=False, compare=False)
     operation: str = ""
@@ -140,7 +140,7 @@ class CatalogOperation:
         *_, last = able.values()
         return next((entry for entry in able.values() if entry.suits(request)), last), "by shape"
 
-    def variants(self, dtype: DType) -> list[Variant]:
+    def variants(self, dtype: DType) -> list[KernelVariant]:
         """What a pipeline may launch by calling this operation."""
         usable = (entry for entry in self.entries.values() if dtype in entry.dtypes)
         return [variant for entry in usable for variant in entry.variants(dtype)]

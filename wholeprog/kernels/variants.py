@@ -37,7 +37,7 @@ _LOCAL_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Variant:
+class KernelVariant:
     """One instance of a template. `name` is its C++ name expression."""
 
     file: str
@@ -109,40 +109,40 @@ class KernelTemplate:
     file: str
     name: str
 
-    def __call__(self, *arguments: object) -> Variant:
+    def __call__(self, *arguments: object) -> KernelVariant:
         listed = f"<{', '.join(map(_spelled, arguments))}>" if arguments else ""
-        return Variant(self.file, self.name + listed)
+        return KernelVariant(self.file, self.name + listed)
 
     @property
     def general(self) -> KernelTemplate:
         """Its sibling with more parameters. This one's cannot change, as it has been released."""
         return KernelTemplate(self.file, f"{self.name}_general")
 
-    def each(self, *choices: object) -> list[Variant]:
+    def each(self, *choices: object) -> list[KernelVariant]:
         """The variants for every combination. A list or tuple gives the choices for one argument."""
         options = [choice if isinstance(choice, list | tuple) else [choice] for choice in choices]
         return [self(*arguments) for arguments in itertools.product(*options)]
 
 
-_kernels: dict[Variant, Kernel] = {}
-_variants: dict[Launchable, Variant] = {}
-_saved_cubins: dict[Variant, dict[Target, bytes]] = {}
-_earlier_cubins: dict[Variant, dict[Target, EarlierCubin]] = {}
+_kernels: dict[KernelVariant, Kernel] = {}
+_variants: dict[Launchable, KernelVariant] = {}
+_saved_cubins: dict[KernelVariant, dict[Target, bytes]] = {}
+_earlier_cubins: dict[KernelVariant, dict[Target, EarlierCubin]] = {}
 
 
-def use_cubin(variant: Variant, target: Target, cubin: bytes) -> None:
+def use_cubin(variant: KernelVariant, target: Target, cubin: bytes) -> None:
     """Have later schedules take this code instead of compiling."""
     _saved_cubins.setdefault(variant, {})[target] = cubin
     _kernels.pop(variant, None)
 
 
-def fall_back_on(variant: Variant, target: Target, earlier: EarlierCubin) -> None:
+def fall_back_on(variant: KernelVariant, target: Target, earlier: EarlierCubin) -> None:
     """Have later schedules take this code where they cannot compile."""
     _earlier_cubins.setdefault(variant, {})[target] = earlier
     _kernels.pop(variant, None)
 
 
-def variant_of(kernel: Launchable) -> Variant | None:
+def variant_of(kernel: Launchable) -> KernelVariant | None:
     """None for a kernel that is not the catalog's."""
     return _variants.get(kernel)
 
@@ -168,7 +168,7 @@ def prelude(text: str) -> str:
 
 
 @cache
-def _compiled(variant: Variant) -> Module:
+def _compiled(variant: KernelVariant) -> Module:
     try:
         return compile(prelude(variant.name) + source_text(variant.file), name_expressions=[variant.name])
     except PlanError as error:

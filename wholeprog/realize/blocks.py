@@ -19,7 +19,7 @@ from wholeprog.plan.parameters import WORD_BYTES, RuntimeWord
 from wholeprog.plan.templates import LaunchTemplate
 from wholeprog.realize.adjustments import LoopEdits
 from wholeprog.realize.code import banks_of
-from wholeprog.realize.launches import BLOCK_ALIGNMENT, Kind
+from wholeprog.realize.launches import BLOCK_ALIGNMENT, TemplateKind
 from wholeprog.realize.outline import Loop, grouped
 from wholeprog.realize.placed import Placed
 
@@ -69,7 +69,7 @@ class ParameterBlocks:
             )
         return units.reshape(-1)
 
-    def _blocks_of(self, kind: Kind) -> Bytes:
+    def _blocks_of(self, kind: TemplateKind) -> Bytes:
         target = self._placed.target
         first = kind.leaves[0]
         blocks = np.empty(
@@ -103,13 +103,13 @@ class ParameterBlocks:
         blocks[:, start : start + rows.shape[1]] = rows
         return blocks
 
-    def _service_words(self, kind: Kind) -> Iterator[tuple[int, int, int]]:
+    def _service_words(self, kind: TemplateKind) -> Iterator[tuple[int, int, int]]:
         """The offset, shift and anchor of each 32-bit word of the header that locates a service."""
         for service in kind.services:
             for offset, shift in service.words(self._placed.target):
                 yield offset, shift, self._geometry.code.anchors[service.section]
 
-    def _bank3_anchor(self, kind: Kind) -> int | None:
+    def _bank3_anchor(self, kind: TemplateKind) -> int | None:
         section = banks_of(kind.kernel).get(_CONSTANT_DATA_BANK)
         return None if section is None else self._geometry.code.anchors[section]
 
@@ -189,7 +189,7 @@ def _check_terms(word: RuntimeWord, dtypes: Mapping[str, DType], source: str) ->
             raise PlanError(f"launch {source!r} does arithmetic on scalar {name!r}, which is no integer")
 
 
-def _check_header_patches(template: LaunchTemplate, kind: Kind) -> None:
+def _check_header_patches(template: LaunchTemplate, kind: TemplateKind) -> None:
     """The planner writes the header. A patch there may only repeat it."""
     target, parameters = kind.region.authored.target, template.parameters
     header = header_bytes(

@@ -13,7 +13,7 @@ from itertools import count
 from typing import TypeAlias
 
 from wholeprog.encoding.targets import MAX_CHAIN
-from wholeprog.image.effects import Access, Effects
+from wholeprog.image.effects import Effects, StorageAccess
 from wholeprog.plan.algebra import Sum
 from wholeprog.plan.effects import Use
 
@@ -31,7 +31,7 @@ def joined(one: int, other: int) -> int:
     return one | MANY if 0 < one ^ other <= MANY else max(one, other)
 
 
-def extent(access: Access) -> tuple[Sum | None, int, int]:
+def extent(access: StorageAccess) -> tuple[Sum | None, int, int]:
     """The part of its start that varies, if any does, and its bytes counted from that."""
     if isinstance(access.start, int):
         return None, access.start, access.start + access.size
@@ -140,7 +140,7 @@ def _slots_of(distinct: list[Effects]) -> tuple[dict[Effects, _Slots], int]:
     for accesses that cover it whole and for those that cover a part, so an access needs few slots whatever
     its size.
     """
-    by_storage: dict[int, list[tuple[Effects, Access]]] = defaultdict(list)
+    by_storage: dict[int, list[tuple[Effects, StorageAccess]]] = defaultdict(list)
     for effects in distinct:
         for access in effects.accesses:
             if access.size:
@@ -171,7 +171,7 @@ def _slots_of(distinct: list[Effects]) -> tuple[dict[Effects, _Slots], int]:
     )
 
 
-def _nodes(accesses: list[Access]) -> Iterable[tuple[list[int], set[int]]]:
+def _nodes(accesses: list[StorageAccess]) -> Iterable[tuple[list[int], set[int]]]:
     """For each access of one storage: the tree's nodes that cover it, and those above them that cover one."""
     extents = list(map(extent, accesses))
     if len({varying for varying, _, _ in extents}) == 1:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from wholeprog.encoding.targets import local_bytes_per_thread, round_up
-from wholeprog.image.symbols import Anchor, KernelSymbol, Role, Storage, Variable
+from wholeprog.image.symbols import Anchor, KernelSymbol, Role, Storage, VariableSymbol
 from wholeprog.plan.templates import BANK_GRANULE
 from wholeprog.realize.launches import Launches
 from wholeprog.regions.kernel import CODE, KernelImage, Section
@@ -65,9 +65,11 @@ class Code:
             for kernel, offset in self.offsets.items()
         )
 
-    def variables(self) -> tuple[Variable, ...]:
+    def variables(self) -> tuple[VariableSymbol, ...]:
         return tuple(
-            Variable(symbol.name, anchor - Anchor.FIRST_STORAGE, symbol.offset, symbol.size, symbol.dtype)
+            VariableSymbol(
+                symbol.name, anchor - Anchor.FIRST_STORAGE, symbol.offset, symbol.size, symbol.dtype
+            )
             for section, anchor in self.anchors.items()
             for symbol in section.symbols
         )

@@ -31,7 +31,7 @@ class Pause(Enum):
     PATCHED = auto()  # the same, and until what they wrote into the tables will be seen
 
 
-class Switch(NamedTuple):
+class GuardSwitch(NamedTuple):
     """From here on, launches run only if a guard is open. A `fresh` one has just been written."""
 
     guard: int
@@ -56,7 +56,7 @@ class Again(NamedTuple):
     decided: Decided | None = None
 
 
-Command: TypeAlias = Serial | Heads | Pause | Switch | Again
+Command: TypeAlias = Serial | Heads | Pause | GuardSwitch | Again
 
 
 class Links(NamedTuple):

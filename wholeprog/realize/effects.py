@@ -12,12 +12,12 @@ from wholeprog.device import USER_ADDRESSES
 from wholeprog.dtypes import is_float
 from wholeprog.encoding.targets import MAX_BANK_BYTES, round_up
 from wholeprog.errors import PlanError
-from wholeprog.image.effects import Access, Effects
+from wholeprog.image.effects import Effects, StorageAccess
 from wholeprog.image.symbols import Anchor
 from wholeprog.plan.effects import Use
 from wholeprog.plan.parameters import WORD_BYTES
 from wholeprog.realize.code import Code, section_size
-from wholeprog.realize.launches import Kind, Launches
+from wholeprog.realize.launches import Launches, TemplateKind
 from wholeprog.realize.own_launches import GUARDS, QMDS
 from wholeprog.regions.reach import sections_reached
 
@@ -49,14 +49,14 @@ class LeafEffects:
     def place_temporaries(self, storage: int, offsets: Mapping[int, int]) -> None:
         """Move the accesses of each temporary to its offset in the storage that they share."""
 
-        def placed(access: Access) -> Access:
+        def placed(access: StorageAccess) -> StorageAccess:
             if access.storage >= 0:
                 return access
             start, offset = access.start, offsets[~access.storage]
             start = (
                 start + offset if isinstance(start, int) else replace(start, constant=start.constant + offset)
             )
-            return Access(storage, start, access.size, access.use, ~access.storage)
+            return StorageAccess(storage, start, access.size, access.use, ~access.storage)
 
         self.distinct = [replace(each, accesses=tuple(map(placed, each.accesses))) for each in self.distinct]
 
@@ -77,24 +77,24 @@ class LeafEffects:
             return effects
         return replace(effects, repeats=self._launches.repeats_round(leaf, effects.indices, "an effect"))
 
-    def _through_arguments(self, leaf: int) -> Iterator[Access]:
+    def _through_arguments(self, leaf: int) -> Iterator[StorageAccess]:
         template, kind = self._launches.templates[leaf], self._launches.kind_of(leaf)
         const = {each.offset for each in kind.kernel.parameters if each.const}
         promised = {effect.pointer for effect in template.effects}
         for offset, buffer in template.parameters.pointers:
             if offset not in promised and buffer not in (GUARDS, QMDS):
                 use = Use.READS if offset + kind.shift in const else Use.UPDATES
-                yield Access(self._storages[buffer], 0, self._sizes[buffer], use)
+                yield StorageAccess(self._storages[buffer], 0, self._sizes[buffer], use)
         for effect in template.effects:
             span, start = effect.span, effect.span.position
-            yield Access(
+            yield StorageAccess(
                 self._storages[span.buffer], start if start.terms else start.constant, span.size, effect.use
             )
 
-    def _of_module(self, kind: Kind) -> Iterator[Access]:
+    def _of_module(self, kind: TemplateKind) -> Iterator[StorageAccess]:
         for section in (*sections_reached(kind.kernel), *(service.section for service in kind.services)):
             storage = self._code.anchors[section] - Anchor.FIRST_STORAGE
-            yield Access(
+            yield StorageAccess(
                 storage, 0, section_size(section), Use.UPDATES if section.bank is None else Use.READS
             )
 
@@ -130,7 +130,7 @@ class LeafEffects:
                 found[leaf] |= suspect and size == WORD_BYTES and offset not in dict(block.pointers)
         return found
 
-    def _possible_addresses(self, kind: Kind) -> Iterator[tuple[int, NDArray[np.uint64], bool]]:
+    def _possible_addresses(self, kind: TemplateKind) -> Iterator[tuple[int, NDArray[np.uint64], bool]]:
         """Each word of a kind's parameters that is no narrow number, and whether its type is a pointer."""
         first = int(kind.leaves[0])
         start, types = self._launches.templates[first].parameters.start + kind.shift, kind.kernel.parameters

@@ -33,7 +33,7 @@ BLOCK_ALIGNMENT = 256
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
+class TemplateKind:
     """Templates that differ only in source, grid and parameter values. They are encoded together.
 
     Attributes:
@@ -75,7 +75,7 @@ class Launches:
     Attributes:
         blocks: the stream of parameter blocks.
         ordinals: a stream of one byte a launch, whose offsets are therefore ordinals.
-        shifts: each leaf's `Kind.shift`.
+        shifts: each leaf's `TemplateKind.shift`.
         varying: the leaves whose grids or parameters depend on scalars, or are computed when they are loaded.
     """
 
@@ -112,7 +112,7 @@ class Launches:
         self.ordinals = Stream(self.outline, 1)
         self.shifts = np.array([kind.shift for kind in self.kinds], np.int64)[self.kind_numbers]
 
-    def _kind(self, leaves: Offsets) -> Kind:
+    def _kind(self, leaves: Offsets) -> TemplateKind:
         template, target = self.templates[int(leaves[0])], self.plan.target
         try:
             owner = self.structure.own if self.structure.is_own(int(leaves[0])) else self.plan.placement
@@ -137,7 +137,7 @@ class Launches:
             services = (GRID_WORKSPACE, *others) if template.cooperative else others
         data = b"".join(map(self._data.__getitem__, leaves.tolist()))
         rows = np.frombuffer(data, np.uint8).reshape(len(leaves), -1)
-        return Kind(leaves, region, kernel, block, shift, extent, cluster, services, rows)
+        return TemplateKind(leaves, region, kernel, block, shift, extent, cluster, services, rows)
 
     def leaves_where(self, test: Callable[[LaunchTemplate], object]) -> list[int]:
         passed = np.array([bool(test(template)) for template in self._distinct], np.bool_)
@@ -149,7 +149,7 @@ class Launches:
         values, numbers = numbered(list(map(attrgetter(attribute), self._distinct)))
         return values, numbers[self._numbers]
 
-    def kind_of(self, leaf: int) -> Kind:
+    def kind_of(self, leaf: int) -> TemplateKind:
         return self.kinds[int(self.kind_numbers[leaf])]
 
     def repeats_of(self, loop: Loop | None) -> Repeats:
@@ -229,7 +229,7 @@ class Launches:
         sizes = {axis: Sum(size) for axis, size in enumerate(template.grid)} | dict(template.varying_grid)
         return reduce(partial(combined, "*"), sizes.values())
 
-    def resident_blocks(self, kind: Kind) -> int:
+    def resident_blocks(self, kind: TemplateKind) -> int:
         """On one SM."""
         kernel = kind.kernel
         shared = block_shared_bytes(kernel.static_shared + kind.region.shared)

@@ -19,11 +19,11 @@ from wholeprog.image.effects import Effects
 from wholeprog.image.sites import Dims
 from wholeprog.plan.algebra import Index, Sum
 from wholeprog.realize.chains import Chains, Shape
-from wholeprog.realize.commands import Again, Command, Decided, Heads, Links, Pause, Serial, Switch
+from wholeprog.realize.commands import Again, Command, Decided, GuardSwitch, Heads, Links, Pause, Serial
 from wholeprog.realize.launches import Launches
 from wholeprog.realize.own_launches import NO_GUARD
 from wholeprog.realize.reach import Bindings, Reach, bound
-from wholeprog.realize.structure import Body, Choice, Fork, Part, Passes, Resized, Run, is_control
+from wholeprog.realize.structure import Body, Decision, Fork, Part, Passes, Resized, Run, is_control
 
 # The most launches of a repeat that are chained one by one. Planning time grows with it, and a block's end
 # costs a wait.
@@ -222,7 +222,7 @@ class Orderer:
                 self._fixed_passes(into, part, place, Sum(), part.index.count)
             case Passes():
                 self._decided_passes(into, part, place)
-            case Choice():
+            case Decision():
                 self._choice(into, part, place)
             case Resized():
                 self._whole(into, part.gate, place)
@@ -274,7 +274,7 @@ class Orderer:
         if part.gate:
             self._whole(block, part.gate, inner)
             block.wait(Pause.PATCHED)
-            block.commands.append(Switch(part.guard, fresh=True))
+            block.commands.append(GuardSwitch(part.guard, fresh=True))
             inner = replace(inner, guard=part.guard)
         self._all(block, part.body, inner)
         block.wait()
@@ -286,17 +286,17 @@ class Orderer:
             self._reach(part, place.bindings),
             ends_idle=True,
         )
-        into.commands += [Switch(place.guard)] if part.gate else []
+        into.commands += [GuardSwitch(place.guard)] if part.gate else []
 
-    def _choice(self, into: Commands, part: Choice, place: _Place) -> None:
+    def _choice(self, into: Commands, part: Decision, place: _Place) -> None:
         self._whole(into, part.gate, place)
         into.wait(Pause.PATCHED)
         guarded = [(guard, branch) for guard, branch in enumerate(part.branches, part.guard) if branch]
         for guard, branch in guarded:
-            into.commands.append(Switch(guard, fresh=guard == guarded[0][0]))
+            into.commands.append(GuardSwitch(guard, fresh=guard == guarded[0][0]))
             self._all(into, branch, replace(place, guard=guard))
             into.wait()
-        into.commands.append(Switch(place.guard))
+        into.commands.append(GuardSwitch(place.guard))
 
     def _reach(self, part: Part, bindings: Bindings) -> Reach:
         effects = dict.fromkeys(self._effects[part.leaves.start : part.leaves.stop])

@@ -16,7 +16,7 @@ from wholeprog.qmd.codec import CHAIN_FLAGS, encode_qmd
 from wholeprog.qmd.descriptor import ConstantBank, Descriptor
 from wholeprog.realize.code import banks_of, section_size
 from wholeprog.realize.commands import Links
-from wholeprog.realize.launches import Kind
+from wholeprog.realize.launches import TemplateKind
 from wholeprog.realize.outline import Loop, Stream, grouped
 from wholeprog.realize.placed import Placed
 
@@ -87,7 +87,7 @@ class QmdRecords:
                 )
         return records
 
-    def _template(self, kind: Kind) -> bytes:
+    def _template(self, kind: TemplateKind) -> bytes:
         kernel, code, anchors = kind.kernel, self._geometry.code, self._placed.anchors
         banks = {
             number: ConstantBank(anchors[code.anchors[section]], section_size(section))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from wholeprog.image.effects import Access, Effects
+from wholeprog.image.effects import Effects, StorageAccess
 from wholeprog.plan.algebra import Index, Sum, indices_of
 from wholeprog.plan.effects import Use
 from wholeprog.realize.chains import extent, hull
@@ -21,7 +21,7 @@ def bound(effects: Effects, bindings: Bindings) -> Effects:
     return replace(effects, accesses=tuple(_bound(access, bindings) for access in effects.accesses))
 
 
-def _bound(access: Access, bindings: Bindings) -> Access:
+def _bound(access: StorageAccess, bindings: Bindings) -> StorageAccess:
     if isinstance(access.start, int):
         return access
     start, size = access.start, access.size

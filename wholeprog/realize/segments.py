@@ -23,7 +23,7 @@ from wholeprog.plan.trees import MAX_REPEAT_DEPTH
 from wholeprog.qmd.versions import qmd_version
 from wholeprog.realize import protocol
 from wholeprog.realize.batches import PlacedBatch
-from wholeprog.realize.commands import Again, Command, Heads, Pause, Serial, Switch
+from wholeprog.realize.commands import Again, Command, GuardSwitch, Heads, Pause, Serial
 from wholeprog.realize.dispatch import Dispatched
 from wholeprog.realize.outline import Loop, Outline, Stream
 from wholeprog.realize.own_launches import GUARD_BYTES, NO_GUARD
@@ -50,7 +50,7 @@ class Strides(NamedTuple):
     semaphores: int = 0
 
 
-class Entry(NamedTuple):
+class RingEntry(NamedTuple):
     """A GPFIFO entry: `size` bytes from a leaf of the words, or the guard at a semaphore offset."""
 
     leaf: int | None
@@ -74,7 +74,7 @@ class Segments:
         self.outline: Outline[bytes] = Outline()
         self.places: dict[Word, list[tuple[int, ArrayLike]]] = {word: [] for word in Word}
         self.waits: dict[int, int] = {}
-        self._entries: Outline[Entry] = Outline()
+        self._entries: Outline[RingEntry] = Outline()
         self._target, self._guards_at, self._dispatched = target, guards_at, dispatched
         self._slot = qmd_version(target).slot
         self._steps: list[list[Segment | FeedLoop]] = []
@@ -132,7 +132,7 @@ class Segments:
                         )
                 case Pause():
                     self._write_within(self._pause(command))
-                case Switch():
+                case GuardSwitch():
                     self._switch(command)
                 case Again():
                     self._again(command, shift)
@@ -163,14 +163,14 @@ class Segments:
         kept = np.arange(0, protocol.LAUNCH_BYTES, words.itemsize) < sizes[:, None]
         self._write_within(words[kept].tobytes(), {Word.QMD: np.cumsum(sizes) - sizes + protocol.QMD_OFFSET})
 
-    def _switch(self, switch: Switch) -> None:
+    def _switch(self, switch: GuardSwitch) -> None:
         if switch.guard != NO_GUARD or self._sent:
             self._cut()
         self._guard = switch.guard
         if switch.guard == NO_GUARD:
             self._write_within(protocol.LAUNCHES_ON)
         else:
-            self._add_entry(Entry(None, GUARD_BYTES, self._guard_offset(switch.guard) or 0, switch.fresh))
+            self._add_entry(RingEntry(None, GUARD_BYTES, self._guard_offset(switch.guard) or 0, switch.fresh))
 
     def _again(self, again: Again, shift: int) -> None:
         size = self._straight_bytes(again.body)
@@ -272,11 +272,11 @@ class Segments:
 
     def _cut(self) -> None:
         if self._open_bytes:
-            self._add_entry(Entry(self._open_leaf, self._open_bytes))
+            self._add_entry(RingEntry(self._open_leaf, self._open_bytes))
             self._batch_bytes += self._copies * self._open_bytes
             self._open_bytes = 0
 
-    def _add_entry(self, entry: Entry) -> None:
+    def _add_entry(self, entry: RingEntry) -> None:
         self._entries.leaves.append(entry)
         self._feed.append(Segment(self._next_entry, tuple(self._sent), self._guard_offset(self._guard)))
         self._next_entry, self._sent = self._next_entry + 1, []

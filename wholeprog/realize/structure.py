@@ -66,7 +66,7 @@ class Passes:
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
+class Decision:
     """A condition. `gate` opens `guard` for the first branch, or the guard after it for the second."""
 
     ordinals: range
@@ -86,7 +86,7 @@ class Resized:
     launch: Run
 
 
-Part: TypeAlias = Run | Fork | Passes | Choice | Resized
+Part: TypeAlias = Run | Fork | Passes | Decision | Resized
 Body: TypeAlias = list[Part]
 
 
@@ -96,13 +96,13 @@ def parts_within(body: Body) -> Iterator[Part]:
         yield part
         if isinstance(part, Passes):
             yield from parts_within(part.body)
-        elif isinstance(part, Fork | Choice):
+        elif isinstance(part, Fork | Decision):
             yield from (inner for branch in part.branches for inner in parts_within(branch))
 
 
 def is_control(part: Part) -> bool:
     """Whether it is decided at run time, and so has to be submitted whole."""
-    return isinstance(part, Choice | Resized) or (isinstance(part, Passes) and not part.fixed)
+    return isinstance(part, Decision | Resized) or (isinstance(part, Passes) and not part.fixed)
 
 
 class Structure:
@@ -215,10 +215,10 @@ class Structure:
         gate, launch = self._alone(self.own.resize(node)), self._alone(node.template)
         return Resized(*self._since(*start), gate, launch)
 
-    def _choice(self, node: When) -> Choice:
+    def _choice(self, node: When) -> Decision:
         start = self._ordinal, self._settled
         gate, guard, branches = self._gated("when", node.flag, [node.body, node.otherwise], 0, 1)
-        return Choice(*self._since(*start), gate, guard, branches)
+        return Decision(*self._since(*start), gate, guard, branches)
 
     def _passes(self, node: Repeat | Replay) -> Passes:
         start, index, outer = (self._ordinal, self._settled), node.index, self._loop

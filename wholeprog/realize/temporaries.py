@@ -24,7 +24,7 @@ from wholeprog.plan.layout import BUFFER_ALIGNMENT
 from wholeprog.realize.chains import MANY, STAGE_SHIFT, Chains, joined
 from wholeprog.realize.launches import Launches
 from wholeprog.realize.reach import bound
-from wholeprog.realize.structure import Body, Choice, Fork, Part, Passes, Run
+from wholeprog.realize.structure import Body, Decision, Fork, Part, Passes, Run
 
 # Beyond the most that is ever live at once, to keep independent work apart: an eighth more, or this much.
 LEAST_ALLOWANCE = 4 << 20
@@ -85,7 +85,7 @@ class Temporaries:
         while (part := _holding(body, first)) is _holding(body, last):
             if isinstance(part, Passes) and first >= part.body[0].leaves.start:
                 body, loop = part.body, part.loop
-            elif isinstance(part, Fork | Choice) and (number := _branch_of(part, first, last)) is not None:
+            elif isinstance(part, Fork | Decision) and (number := _branch_of(part, first, last)) is not None:
                 body = part.branches[number]
                 branches |= {part: number} if isinstance(part, Fork) else {}
             else:
@@ -163,7 +163,7 @@ def _holding(body: Body, leaf: int) -> Part:
     return body[bisect_right(body, leaf, key=lambda part: part.leaves.stop)]
 
 
-def _branch_of(part: Fork | Choice, first: int, last: int) -> int | None:
+def _branch_of(part: Fork | Decision, first: int, last: int) -> int | None:
     """The one branch that holds both leaves, if there is one."""
     if isinstance(part, Fork):
         numbers = [bisect_right(part.branches, first, key=lambda branch: branch[-1].leaves.stop)]

@@ -49,7 +49,7 @@ class OpenEnded:
         return min(self._most + 1, 1 << 44)  # years of entries, and the counter has room for a million such
 
 
-class Work(Protocol):
+class Submittable(Protocol):
     """Batches that can be submitted together."""
 
     @property
@@ -65,7 +65,7 @@ class Submission:
     __slots__ = ("_channel", "_dropped", "_error", "_last", "_uses", "_work")
 
     _channel: Channel
-    _work: Work
+    _work: Submittable
     _uses: Uses
     _dropped: Callable[[], None] | None
     _last: int  # the counter's value once they have ended
@@ -146,7 +146,7 @@ class Channel:
 
     def submit(
         self,
-        work: Work,
+        work: Submittable,
         uses: Uses = None,
         ahead: list[int] | None = None,
         dropped: Callable[[], None] | None = None,

@@ -20,7 +20,7 @@ from wholeprog.runtime.arrays import DeviceArray
 from wholeprog.runtime.channel import Channel, control_bytes
 from wholeprog.runtime.footprints import ProgramWatch, Watcher, needs_watching
 from wholeprog.runtime.loading import load
-from wholeprog.runtime.memory import Allocation, DeviceHeap, Request
+from wholeprog.runtime.memory import Allocation, DeviceHeap, MemoryRequest
 from wholeprog.runtime.patches import CommandStage
 from wholeprog.runtime.printf import Printer
 from wholeprog.runtime.program import Program
@@ -44,7 +44,7 @@ class _Connection:
     def __init__(self, raw: RawDevice) -> None:
         self.raw, self.heap = raw, DeviceHeap(raw)
         try:
-            request = Request(control_bytes(raw.facts.ring_entries), Usage.SEMAPHORE, _CONTROL_ADDRESS)
+            request = MemoryRequest(control_bytes(raw.facts.ring_entries), Usage.SEMAPHORE, _CONTROL_ADDRESS)
             (self._control,) = self.heap.allocate([request])
             assert self._control.memory
             self.channel = Channel(raw, self._control.memory)
@@ -147,7 +147,7 @@ class Device:
         connection.printer.watch(loaded)
         return program
 
-    def allocate(self, requests: Sequence[Request]) -> list[Allocation]:
+    def allocate(self, requests: Sequence[MemoryRequest]) -> list[Allocation]:
         """Memory for a caller that writes commands of its own. `collect` unmaps it once it is dropped."""
         return self._open(self.target).heap.allocate(requests)
 

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from wholeprog.device import CheckedDevice, RawFault, Touch, Touched
 from wholeprog.image.description import Description
-from wholeprog.image.effects import NOT_TEMPORARY, Access, Effects, passes_at
+from wholeprog.image.effects import NOT_TEMPORARY, Effects, StorageAccess, passes_at
 from wholeprog.image.symbols import Anchor, Role
 from wholeprog.plan.effects import Use
 from wholeprog.regions.services import GRID_WORKSPACE
@@ -109,7 +109,7 @@ class _Run:
     def _base(self, storage: int) -> int:
         return self.namer.anchors[Anchor.FIRST_STORAGE + storage]
 
-    def _spans(self, effects: Effects, ordinal: int) -> list[tuple[Access, Span]]:
+    def _spans(self, effects: Effects, ordinal: int) -> list[tuple[StorageAccess, Span]]:
         passes = {index: np.array([number]) for index, number in passes_at(effects.repeats, ordinal).items()}
         spans = []
         for access in effects.accesses:
@@ -141,7 +141,7 @@ class _Run:
                         "false-promise", detail + self._promise(spans, stray[0]), qmd, pc, address=stray[0]
                     )
 
-    def _promise(self, spans: list[tuple[Access, Span]], address: int) -> str:
+    def _promise(self, spans: list[tuple[StorageAccess, Span]], address: int) -> str:
         """What the launch was allowed to do in the storage that holds an address."""
         description, promises = self.namer.description, []
         for access, (start, stop) in spans:

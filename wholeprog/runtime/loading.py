@@ -17,7 +17,7 @@ from wholeprog.image.symbols import Anchor, Role, Storage, TableName
 from wholeprog.plan.layout import BUFFER_ALIGNMENT
 from wholeprog.runtime.arrays import DeviceArray
 from wholeprog.runtime.loaded import TABLE_ANCHORS, Loaded, relocate
-from wholeprog.runtime.memory import DeviceHeap, Request
+from wholeprog.runtime.memory import DeviceHeap, MemoryRequest
 from wholeprog.runtime.patches import CommandStage, Patches
 from wholeprog.runtime.switches import blank_suspect_methods
 
@@ -43,7 +43,9 @@ def load(
             wanted[anchor] = (storage.size, Usage.SEMAPHORE if storage.host_reads else Usage.DATA)
     if not description.local_bytes:
         del wanted[Anchor.LOCAL_MEMORY]
-    made = heap.allocate([Request(size, usage, stored[anchor]) for anchor, (size, usage) in wanted.items()])
+    made = heap.allocate(
+        [MemoryRequest(size, usage, stored[anchor]) for anchor, (size, usage) in wanted.items()]
+    )
     allocations = dict(zip(wanted, made, strict=True))
 
     anchors = list(stored)

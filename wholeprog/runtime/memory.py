@@ -19,7 +19,7 @@ from wholeprog.realize.addresses import GUARD_BYTES, HUGE_PAGE
 
 
 @dataclass(frozen=True)
-class Request:
+class MemoryRequest:
     """A wish for `size` bytes, at `preferred` if the device can have them there.
 
     Attributes:
@@ -90,7 +90,7 @@ class DeviceHeap:
         if self._spans[position : position + 1] == [lease.span]:
             del self._spans[position]
 
-    def allocate(self, requests: Sequence[Request]) -> list[Allocation]:
+    def allocate(self, requests: Sequence[MemoryRequest]) -> list[Allocation]:
         """All or none. Too much is refused first: exhausting a GB10's memory can freeze the machine."""
         needed, free = sum(round_up(request.size, GRANULE) for request in requests), self._raw.free_bytes()
         if needed > free:
@@ -117,7 +117,7 @@ class DeviceHeap:
             raise
         return [made[number] for number in range(len(requests))]
 
-    def _map(self, allocation: Allocation, request: Request) -> None:
+    def _map(self, allocation: Allocation, request: MemoryRequest) -> None:
         lease = self._leases[weakref.ref(allocation)]
         lease.maybe_mapped = True
         try:

@@ -24,8 +24,8 @@ from wholeprog.encoding.gpfifo import ENTRY, MAX_SEGMENT_BYTES, SIZE, gpfifo_ent
 from wholeprog.encoding.methods import HeaderKind
 from wholeprog.encoding.targets import round_up
 from wholeprog.image.sites import Offsets, Sites
-from wholeprog.runtime.channel import Channel, Submission, Uses, Work
-from wholeprog.runtime.memory import Allocation, DeviceHeap, Request
+from wholeprog.runtime.channel import Channel, Submission, Submittable, Uses
+from wholeprog.runtime.memory import Allocation, DeviceHeap, MemoryRequest
 
 _WORD = 4
 _PITCH_NO_SYSMEMBAR = 0x41  # LAUNCH_DMA's data, as the CUDA driver sends it for a launch's parameters
@@ -132,7 +132,7 @@ class Patches:
             patches.pop(patch, None)
             patches[patch] = None
 
-    def submit(self, work: Work, uses: Uses) -> Submission:
+    def submit(self, work: Submittable, uses: Uses) -> Submission:
         """Submit work behind the patches that are waiting."""
         submission = self._stage.submit(self.waiting, work, uses, self._resend)
         self.waiting = {}
@@ -162,7 +162,7 @@ class CommandStage:
         self._used = 0
 
     def submit(
-        self, patches: Iterable[WordPatch], work: Work, uses: Uses, dropped: Callable[[], None]
+        self, patches: Iterable[WordPatch], work: Submittable, uses: Uses, dropped: Callable[[], None]
     ) -> Submission:
         parts: list[bytes | memoryview] = [self._opening]
         fetched = False
@@ -202,6 +202,6 @@ class CommandStage:
     def _new_chunk(self, size: int) -> _StagingChunk:
         ends = (chunk.allocation.address + chunk.allocation.size for chunk in self._chunks)
         address = max(ends, default=_STAGING_ADDRESS) + _CHUNK_BYTES
-        (allocation,) = self._heap.allocate([Request(size, Usage.STAGING, address)])
+        (allocation,) = self._heap.allocate([MemoryRequest(size, Usage.STAGING, address)])
         assert allocation.memory
         return _StagingChunk(allocation, allocation.memory.view())

@@ -18,9 +18,9 @@ from wholeprog.encoding.targets import Target
 from wholeprog.errors import DeviceError, DeviceFault, PlanError, PlanWarning
 from wholeprog.image.image import Image
 from wholeprog.image.loadable import check_loadable
-from wholeprog.image.symbols import Anchor, Role, Variable
+from wholeprog.image.symbols import Anchor, Role, VariableSymbol
 from wholeprog.runtime.arrays import DeviceArray
-from wholeprog.runtime.channel import Channel, Submission, Uses, Work, checked_timeout
+from wholeprog.runtime.channel import Channel, Submission, Submittable, Uses, checked_timeout
 from wholeprog.runtime.faults import Namer
 from wholeprog.runtime.feeding import Feeder
 from wholeprog.runtime.footprints import ProgramWatch
@@ -195,7 +195,7 @@ class Program:
         offset += loaded.anchors[anchor] - allocation.address
         return DeviceArray(name, dtype, shape, allocation, offset, self._channel, typed)
 
-    def _variables(self, name: object) -> list[Variable]:
+    def _variables(self, name: object) -> list[VariableSymbol]:
         description = self._description
         return [
             variable
@@ -207,7 +207,7 @@ class Program:
             )
         ]
 
-    def _variable(self, name: str) -> Variable:
+    def _variable(self, name: str) -> VariableSymbol:
         if not isinstance(name, str):
             raise PlanError(
                 f"a program's buffers and scalars go by name: use a string or .name, not {name!r}"
@@ -237,7 +237,7 @@ class Program:
             return self._channel.submit(selection, selection.uses)
         return self._submit(self._feeder(selection) if self._description.feeds else selection, selection.uses)
 
-    def _submit(self, work: Work, uses: Uses) -> Submission:
+    def _submit(self, work: Submittable, uses: Uses) -> Submission:
         submission = (self._patches if self._patches.waiting else self._channel).submit(work, uses)
         if self._watch:
             self._watch.expect(submission, self._namer, self._scalars.numbers)

@@ -13,7 +13,7 @@ from wholeprog.errors import DeviceFault, Error
 from wholeprog.realize.protocol import DISPATCHES
 from wholeprog.runtime.device import Device
 from wholeprog.runtime.selftest import ladder
-from wholeprog.runtime.selftest.step import KERNEL_SECONDS, Measurements, Step
+from wholeprog.runtime.selftest.step import KERNEL_SECONDS, LadderStep, Measurements
 from wholeprog.selftest import comparisons, kernel_times, launch_times
 from wholeprog.selftest.probes import FAMILIES
 from wholeprog.selftest.report import Session
@@ -39,15 +39,20 @@ def fault_and_recovery(device: Device) -> Measurements:
     return {"milliseconds to name the fault and replace the channel": seconds * 1e3}
 
 
-def further_steps(session: Session, index: int) -> list[Step]:
+def further_steps(session: Session, index: int) -> list[LadderStep]:
     """`index` is the GPU's, for the peers. A peer's step follows ours, and reads what that measured."""
     launches, kernels = launch_times.LaunchTimes(index), kernel_times.KernelTimes(session, index)
     return [
-        *(Step(f"compare {name}", partial(comparisons.compare_family, session, name)) for name in FAMILIES),
-        Step("compare the catalog", partial(comparisons.compare_catalog, session)),
-        *(Step(f"time launches ({each})", partial(launches.ours, each)) for each in DISPATCHES),
-        Step("time launches (CUDA Graphs)", launches.beside_cuda_graphs),
-        *(Step(f"time {name}", partial(kernels.ours, name)) for name in kernel_times.WORKLOADS),
-        Step("time kernels (PyTorch)", kernels.beside_pytorch),
-        Step("fault and recovery", fault_and_recovery),  # last, since it writes an Xid to the kernel's log
+        *(
+            LadderStep(f"compare {name}", partial(comparisons.compare_family, session, name))
+            for name in FAMILIES
+        ),
+        LadderStep("compare the catalog", partial(comparisons.compare_catalog, session)),
+        *(LadderStep(f"time launches ({each})", partial(launches.ours, each)) for each in DISPATCHES),
+        LadderStep("time launches (CUDA Graphs)", launches.beside_cuda_graphs),
+        *(LadderStep(f"time {name}", partial(kernels.ours, name)) for name in kernel_times.WORKLOADS),
+        LadderStep("time kernels (PyTorch)", kernels.beside_pytorch),
+        LadderStep(
+            "fault and recovery", fault_and_recovery
+        ),  # last, since it writes an Xid to the kernel's log
     ]

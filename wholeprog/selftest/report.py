@@ -15,7 +15,7 @@ from wholeprog.device import RawDevice, Switch
 from wholeprog.errors import DeviceError, DeviceFault, Error, PlanError
 from wholeprog.runtime.device import Device
 from wholeprog.runtime.selftest import ladder
-from wholeprog.runtime.selftest.step import Measurements, Step
+from wholeprog.runtime.selftest.step import LadderStep, Measurements
 from wholeprog.selftest.environment import device_facts, host_facts
 
 Report = dict[str, Any]
@@ -55,7 +55,7 @@ def climb(
     open_raw: Callable[[], RawDevice],
     after_step: Callable[[Report, Outcome], None],
     session: Session | None = None,
-    further: Sequence[Step] = (),
+    further: Sequence[LadderStep] = (),
 ) -> Report:
     """Run the ladder and any `further` steps, and return the report.
 
@@ -79,7 +79,7 @@ def climb(
             stack.close()
             subject = stack.enter_context(Device(open_raw()))
 
-        openings = Step("open", open_first, switches=_OPENING_SWITCHES), Step("reopen", reopen)
+        openings = LadderStep("open", open_first, switches=_OPENING_SWITCHES), LadderStep("reopen", reopen)
         steps = [openings[0], *ladder.RAW_STEPS, openings[1], *ladder.KERNEL_STEPS, *further]
         optional = [step.name for step in steps if step not in openings]
         if unknown := [name for name in session.skipped if name not in optional]:
@@ -97,7 +97,7 @@ def climb(
     return report
 
 
-def _attempt(step: Step, subject: Any, session: Session) -> tuple[Outcome, Exception | None]:
+def _attempt(step: LadderStep, subject: Any, session: Session) -> tuple[Outcome, Exception | None]:
     started, failure = time.perf_counter(), None
     session.evidence = {}
     outcome: Outcome
@@ -122,7 +122,7 @@ def _attempt(step: Step, subject: Any, session: Session) -> tuple[Outcome, Excep
     return {"name": step.name, **outcome, **session.evidence, "seconds": seconds}, failure
 
 
-def _advice(step: Step, subject: Any, error: Exception) -> Outcome:
+def _advice(step: LadderStep, subject: Any, error: Exception) -> Outcome:
     """The switches that are still off and may help, and the step's own advice."""
     # A device that did not open has no facts. A switch can help only if the driver refused a request.
     on_gpu = subject.facts.kind == "nvidia" if subject else "failed with" in str(error)

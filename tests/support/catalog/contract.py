@@ -11,7 +11,7 @@ import numpy as np
 import wholeprog as wp
 from wholeprog import kernels
 from wholeprog.dsl.buffers import Promise
-from wholeprog.kernels.variants import THREADS, Variant
+from wholeprog.kernels.variants import THREADS, KernelVariant
 
 
 def described(value):
@@ -46,6 +46,6 @@ def launches_of(operation, operands, options):
         launches.append([variant.name, *described([grid, block, shared]), list(map(as_argument, arguments))])
         return wp.declare()
 
-    with mock.patch.object(Variant, "launch", note):
+    with mock.patch.object(KernelVariant, "launch", note):
         getattr(kernels, operation)(*operands, **options)
     return launches

@@ -11,7 +11,7 @@ from wholeprog.kernels.families.attention_operands import AttentionCall, checked
 from wholeprog.kernels.operands import Number
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, CatalogOperation, Entry, KernelRequest, at_most
 from wholeprog.kernels.strided import Strided
-from wholeprog.kernels.variants import KernelTemplate, Variant, blocks
+from wholeprog.kernels.variants import KernelTemplate, KernelVariant, blocks
 
 _ROWS = KernelTemplate("attention_rows.cu", "attention_rows")
 _MERGE = KernelTemplate("attention_rows.cu", "attention_merge")
@@ -47,12 +47,12 @@ def _tiled_keys(dtype: DType, depth: int) -> int:
     return 32 if depth == tiled_depths(dtype)[-1] else 64
 
 
-def _tensor_variants(dtype: DType) -> list[Variant]:
+def _tensor_variants(dtype: DType) -> list[KernelVariant]:
     plain = _TENSOR.each(_TENSOR_DEPTHS, widths(dtype)) if dtype == F16 else []
     return [*plain, *_TENSOR.general.each(dtype, _TENSOR_DEPTHS, widths(dtype))]
 
 
-def _tiled_variants(dtype: DType) -> list[Variant]:
+def _tiled_variants(dtype: DType) -> list[KernelVariant]:
     return [
         template(dtype, depth, _tiled_keys(dtype, depth), width)
         for template in (_TILED, _TILED.general)
@@ -61,7 +61,7 @@ def _tiled_variants(dtype: DType) -> list[Variant]:
     ]
 
 
-def _row_variants(dtype: DType) -> list[Variant]:
+def _row_variants(dtype: DType) -> list[KernelVariant]:
     return [
         variant
         for rows, merge in ((_ROWS, _MERGE), (_ROWS.general, _MERGE.general))

@@ -20,7 +20,7 @@ from wholeprog.kernels.families.elementwise import FILL, fill
 from wholeprog.kernels.operands import Number, record
 from wholeprog.kernels.selection import CatalogOperation, Entry, at_most
 from wholeprog.kernels.strided import Strided
-from wholeprog.kernels.variants import KernelTemplate, Variant, blocks
+from wholeprog.kernels.variants import KernelTemplate, KernelVariant, blocks
 
 _BY_QUERIES = KernelTemplate("attention_gradient.cu", "attention_query_gradient")
 _BY_KEYS = KernelTemplate("attention_gradient.cu", "attention_key_gradient")
@@ -35,7 +35,7 @@ def _other_rows(dtype: DType, depth: int) -> int:
     return 16 if depth == tiled_depths(dtype)[-1] else 32
 
 
-def _variants(dtype: DType) -> list[Variant]:
+def _variants(dtype: DType) -> list[KernelVariant]:
     kernels = [
         template(dtype, depth, _other_rows(dtype, depth), width)
         for template in (_BY_QUERIES, _BY_KEYS)

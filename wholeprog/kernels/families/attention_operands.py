@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from wholeprog.dsl.arguments import Struct, struct
+from wholeprog.dsl.arguments import StructArgument, struct
 from wholeprog.dsl.buffers import View
 from wholeprog.kernels.dtypes import BOOL, I32, I64, DType, wide, with_wide
 from wholeprog.kernels.operands import CatalogCall, Number, number_or_view, record, width_for
@@ -60,7 +60,7 @@ class AttentionCall:
     strides: dict[str, list[int]]
     numbers: tuple[Number, Number, Number]
     queries: int | Expression
-    problem: bytes | Struct
+    problem: bytes | StructArgument
     layout: bytes
     plain: bool
 

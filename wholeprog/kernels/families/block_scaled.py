@@ -10,7 +10,7 @@ from wholeprog.kernels.families.epilogue import call_with_residual, with_epilogu
 from wholeprog.kernels.families.matmul import PRODUCT, TILINGS
 from wholeprog.kernels.operands import Number, raw, record, width_for
 from wholeprog.kernels.selection import CatalogOperation, Entry
-from wholeprog.kernels.variants import KernelTemplate, Variant
+from wholeprog.kernels.variants import KernelTemplate, KernelVariant
 
 _SCALED = KernelTemplate("matmul_scaled.cu", "matmul_scaled")
 
@@ -30,13 +30,13 @@ def _scale_dtypes(dtype: DType) -> tuple[DType, ...]:
     return tuple(scales for packed, scales in _BLOCK_BYTES if packed == (dtype == U8))
 
 
-def _kernel(narrow: DType, a: DType, b: DType, scales: DType, tile: int, width: int) -> Variant:
+def _kernel(narrow: DType, a: DType, b: DType, scales: DType, tile: int, width: int) -> KernelVariant:
     a_fragment = _FRAGMENT_BYTES // _BLOCK_BYTES[a == U8, scales]
     return _SCALED(narrow, _ELEMENTS.index(a), _ELEMENTS.index(b), a_fragment, tile, width)
 
 
 def _entry(name: str) -> Entry:
-    def variants(dtype: DType) -> list[Variant]:
+    def variants(dtype: DType) -> list[KernelVariant]:
         return [
             _kernel(narrow, dtype, other, scales, TILINGS[name].m, width)
             for narrow in HALVES

@@ -24,7 +24,7 @@ from wholeprog.kernels.families.windows import MOST_AXES, Padding, PerAxis, Slid
 from wholeprog.kernels.operands import MAX_ELEMENTS, CatalogCall, Number, record
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, CatalogOperation, Entry, KernelRequest
 from wholeprog.kernels.strided import strides_of
-from wholeprog.kernels.variants import KernelTemplate, Variant, blocks
+from wholeprog.kernels.variants import KernelTemplate, KernelVariant, blocks
 
 _TILED = KernelTemplate("convolution.cu", "convolution_tiled")
 _DIRECT = KernelTemplate("convolution.cu", "convolution_direct")
@@ -60,7 +60,7 @@ _TILE_ROWS = {"direct": 1, "tensor_64x64": 64, "tensor_32x64": 32, "tiled_64x64"
 _STILL = Sliding(taps=1, stride=1, dilation=1, before=0, after=0)  # along an axis that is not there
 
 
-def _kernel(entry: str, dtype: DType, axes: int, along_k: bool) -> Variant:
+def _kernel(entry: str, dtype: DType, axes: int, along_k: bool) -> KernelVariant:
     dimensions = max(axes, 2)  # one axis runs as two, which costs little and saves compiling
     if entry == "direct":
         return (_DIRECT_ALONG_K if along_k else _DIRECT)(dtype, dimensions)
@@ -69,7 +69,7 @@ def _kernel(entry: str, dtype: DType, axes: int, along_k: bool) -> Variant:
 
 def _operation(name: str, along_k: bool = False) -> CatalogOperation:
     def entry(entry_name: str, rows: int) -> Entry:
-        def variants(dtype: DType) -> list[Variant]:
+        def variants(dtype: DType) -> list[KernelVariant]:
             kernels = [_kernel(entry_name, dtype, axes, along_k) for axes in (2, MOST_AXES)]
             return kernels + [VECMAT_FINISH(dtype)] * along_k
 

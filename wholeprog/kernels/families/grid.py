@@ -16,14 +16,14 @@ from wholeprog.kernels.families.scan import prefix_sum
 from wholeprog.kernels.families.sort import sorted_by
 from wholeprog.kernels.operands import MAX_ELEMENTS, CatalogCall, Number, record
 from wholeprog.kernels.selection import OPERATIONS, CatalogOperation, Entry
-from wholeprog.kernels.variants import KernelTemplate, Variant, blocks
+from wholeprog.kernels.variants import KernelTemplate, KernelVariant, blocks
 from wholeprog.plan.values import converted
 
 _FIND_CELLS = KernelTemplate("grid.cu", "find_cells")
 _COUNT_NEIGHBOURS = KernelTemplate("grid.cu", "count_neighbours")
 
 
-def _variants(dtype: DType) -> list[Variant]:
+def _variants(dtype: DType) -> list[KernelVariant]:
     parts = [
         *HISTOGRAM.variants(U32),
         *OPERATIONS["argsort"].variants(U32),

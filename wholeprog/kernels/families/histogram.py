@@ -14,7 +14,7 @@ from wholeprog.kernels.families.elementwise import FILL, fill
 from wholeprog.kernels.families.indexing import BINS_BYTES, block_share
 from wholeprog.kernels.operands import CatalogCall, Number, listed, number_or_view, record
 from wholeprog.kernels.selection import CatalogOperation, Entry, at_most
-from wholeprog.kernels.variants import THREADS, KernelTemplate, Variant, blocks
+from wholeprog.kernels.variants import THREADS, KernelTemplate, KernelVariant, blocks
 from wholeprog.plan.expressions import Expression, Scalar
 
 _COUNT = KernelTemplate("histogram.cu", "histogram")
@@ -29,7 +29,7 @@ def _limit_dtypes(dtype: DType) -> tuple[DType, ...]:
     return tuple(dict.fromkeys([F64, F32, wide(dtype)]))
 
 
-def _variants(dtype: DType, private: bool) -> list[Variant]:
+def _variants(dtype: DType, private: bool) -> list[KernelVariant]:
     constant = _COUNT.each(dtype, True if dtype in FLOATS else (False, True), private)
     return [*constant, *_COUNT.general.each(dtype, _limit_dtypes(dtype), private), *FILL.variants(U32)]
 

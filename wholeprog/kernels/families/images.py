@@ -12,7 +12,7 @@ from wholeprog.encoding.targets import KIB, WARP_SIZE
 from wholeprog.kernels.dtypes import NUMBERS, U8, U32, DType, wide, wrapping
 from wholeprog.kernels.operands import MAX_ELEMENTS, CatalogCall, record
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, CatalogOperation, Entry, KernelRequest
-from wholeprog.kernels.variants import THREADS, KernelTemplate, Variant, blocks
+from wholeprog.kernels.variants import THREADS, KernelTemplate, KernelVariant, blocks
 
 _WEIGH = KernelTemplate("images.cu", "stencil")
 _BOX_BLUR = KernelTemplate("images.cu", "box_blur")(U32)
@@ -42,7 +42,7 @@ def _tiles(request: KernelRequest, entry: str) -> int:
 
 
 def _windowed(
-    name: str, dtypes: tuple[DType, ...], variants: Callable[[DType], list[Variant]], *names: str
+    name: str, dtypes: tuple[DType, ...], variants: Callable[[DType], list[KernelVariant]], *names: str
 ) -> CatalogOperation:
     def entry(entry_name: str) -> Entry:
         def limit(request: KernelRequest) -> str | None:

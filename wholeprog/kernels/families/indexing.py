@@ -27,7 +27,7 @@ from wholeprog.kernels.dtypes import (
 from wholeprog.kernels.families.elementwise import FILL, fill
 from wholeprog.kernels.operands import CatalogCall, raw, word_bytes
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, CatalogOperation, Entry, KernelRequest
-from wholeprog.kernels.variants import THREADS, KernelTemplate, Variant, blocks
+from wholeprog.kernels.variants import THREADS, KernelTemplate, KernelVariant, blocks
 
 _GATHER = KernelTemplate("indexing.cu", "gather")
 _CLAIM_ROWS = KernelTemplate("indexing.cu", "claim_rows")
@@ -41,16 +41,16 @@ BINS_BYTES = 32 * KIB
 _VALUES_A_BIN = 16  # what a block must add for its private bins to pay
 
 
-def _along_any_axis(template: KernelTemplate, *choices: object) -> list[Variant]:
+def _along_any_axis(template: KernelTemplate, *choices: object) -> list[KernelVariant]:
     return [*template.each(*choices, INDEX_TYPES), *template.each(*choices, INDEX_TYPES, I32)]
 
 
-def narrowing_variants(dtype: DType) -> list[Variant]:
+def narrowing_variants(dtype: DType) -> list[KernelVariant]:
     """What `accumulated` may launch."""
     return [*FILL.variants(F32), _ADD_NARROWING(dtype)] if dtype in HALVES else []
 
 
-def _adding_variants(template: KernelTemplate, dtype: DType) -> list[Variant]:
+def _adding_variants(template: KernelTemplate, dtype: DType) -> list[KernelVariant]:
     return [*_along_any_axis(template, wrapping(dtype)), *narrowing_variants(dtype)]
 
 
@@ -109,7 +109,7 @@ class _Lookup:
     width: int
     count: tuple[int, ...]
 
-    def kernel(self, template: KernelTemplate, element: object, indices: View) -> Variant:
+    def kernel(self, template: KernelTemplate, element: object, indices: View) -> KernelVariant:
         return template(element, index_type(indices), *[I32] * len(self.count))
 
 

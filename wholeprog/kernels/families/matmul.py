@@ -14,7 +14,7 @@ from wholeprog.kernels.families.epilogue import ProductCall, checked_product, fa
 from wholeprog.kernels.families.matvec import MATVEC, VECMAT, matrix_times_vector, vector_times_matrix
 from wholeprog.kernels.operands import Number, record, width_for
 from wholeprog.kernels.selection import CatalogOperation, Entry, KernelRequest, at_most
-from wholeprog.kernels.variants import KernelTemplate, Variant, blocks
+from wholeprog.kernels.variants import KernelTemplate, KernelVariant, blocks
 from wholeprog.plan.expressions import maximum
 
 _TILED = KernelTemplate("matmul_tiled.cu", "matmul_tiled")
@@ -54,14 +54,14 @@ class _Tiling:
     def has_plain_kernel(self, dtype: DType) -> bool:
         return self.depth is not None or dtype == F16
 
-    def kernel(self, a: DType, b: DType, plain: bool, *choices: object) -> Variant:
+    def kernel(self, a: DType, b: DType, plain: bool, *choices: object) -> KernelVariant:
         """`choices` are whether each operand is transposed, and the width."""
         if self.depth is None:
             return _TENSOR(self.m, *choices) if plain else _TENSOR.general(a, self.m, *choices)
         choices = self.m, self.n, self.depth, self.threads, *choices
         return _TILED(wrapping(a), *choices) if plain else _TILED.general(wrapping(a), wrapping(b), *choices)
 
-    def variants(self, dtype: DType) -> list[Variant]:
+    def variants(self, dtype: DType) -> list[KernelVariant]:
         forms = [(a, b, False) for a, b in factor_types(dtype) if self.depth or a == b]
         forms += [(dtype, dtype, True)] * self.has_plain_kernel(dtype)
         choices = itertools.product(forms, _EITHER, _EITHER, (1, self.width(dtype)))

@@ -11,7 +11,7 @@ from wholeprog.kernels.dtypes import NUMBERS, DType, wide, widths, wrapping
 from wholeprog.kernels.families.epilogue import ProductCall, checked_product, factor_types
 from wholeprog.kernels.operands import Number, width_for
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, CatalogOperation, Entry, KernelRequest
-from wholeprog.kernels.variants import THREADS, KernelTemplate, Variant, blocks
+from wholeprog.kernels.variants import THREADS, KernelTemplate, KernelVariant, blocks
 
 _MATVEC = KernelTemplate("matvec.cu", "matvec")
 _VECMAT = KernelTemplate("matvec.cu", "vecmat")
@@ -22,16 +22,16 @@ _PACKS_A_LANE = 2  # the least of a row that makes another warp worth its reduct
 _SPLIT_THREADS = 128
 
 
-def _variants(template: KernelTemplate, dtype: DType) -> list[Variant]:
+def _variants(template: KernelTemplate, dtype: DType) -> list[KernelVariant]:
     general = (template.general.each(matrix, x, widths(matrix)) for matrix, x in factor_types(dtype))
     return [*template.each(wrapping(dtype), widths(dtype)), *itertools.chain(*general)]
 
 
-def _matvec_variants(dtype: DType) -> list[Variant]:
+def _matvec_variants(dtype: DType) -> list[KernelVariant]:
     return _variants(_MATVEC, dtype)
 
 
-def _vecmat_variants(dtype: DType) -> list[Variant]:
+def _vecmat_variants(dtype: DType) -> list[KernelVariant]:
     return [
         *_variants(_VECMAT, dtype),
         VECMAT_FINISH(wrapping(dtype)),

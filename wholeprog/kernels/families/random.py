@@ -13,7 +13,7 @@ from wholeprog.dsl.schedule import Schedule
 from wholeprog.kernels.dtypes import LONG_INTEGERS, NUMBERS, U64, DType, wrapping
 from wholeprog.kernels.operands import CatalogCall, Number, number_or_view, width_for
 from wholeprog.kernels.selection import CatalogOperation, Entry
-from wholeprog.kernels.variants import THREADS, KernelTemplate, Variant, blocks
+from wholeprog.kernels.variants import THREADS, KernelTemplate, KernelVariant, blocks
 
 _GENERATE = KernelTemplate("random.cu", "generate")
 _THREAD_WORDS = 4
@@ -23,7 +23,7 @@ _MOST_ROUNDS = 72  # the most that Threefry's authors give any of its forms
 
 
 def _generator(name: str, summary: str) -> CatalogOperation:
-    def variants(dtype: DType) -> list[Variant]:
+    def variants(dtype: DType) -> list[KernelVariant]:
         choices = wrapping(dtype), name.title(), (False, True)
         return [*_GENERATE.each(*choices), *_GENERATE.general.each(*choices)]
 

@@ -20,7 +20,7 @@ from wholeprog.kernels.selection import (
     KernelRequest,
     at_most,
 )
-from wholeprog.kernels.variants import THREADS, KernelTemplate, Variant, blocks
+from wholeprog.kernels.variants import THREADS, KernelTemplate, KernelVariant, blocks
 
 _ROWS = KernelTemplate("reduce.cu", "reduce_rows")
 _COLUMNS = KernelTemplate("reduce.cu", "reduce_columns")
@@ -49,7 +49,7 @@ def _worth_splitting(request: KernelRequest) -> bool:
 
 def _register(name: str) -> None:
     def entry(entry_name: str, summary: str, **rules: Any) -> Entry:
-        def variants(dtype: DType) -> list[Variant]:
+        def variants(dtype: DType) -> list[KernelVariant]:
             common = _computed(name, dtype), _FUNCTORS[name]
             group = _GROUPS.get(entry_name)
             first = (

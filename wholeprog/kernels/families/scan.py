@@ -13,7 +13,7 @@ from wholeprog.kernels.families.elementwise import FILL, fill
 from wholeprog.kernels.families.transpose import TRANSPOSE, transpose
 from wholeprog.kernels.operands import CatalogCall
 from wholeprog.kernels.selection import ENOUGH_BLOCKS, CatalogOperation, Entry, KernelRequest, at_most
-from wholeprog.kernels.variants import KernelTemplate, Variant, blocks
+from wholeprog.kernels.variants import KernelTemplate, KernelVariant, blocks
 
 _TILES = KernelTemplate("scan_tiles.cu", "scan_tiles")
 _ROWS = KernelTemplate("scan_lines.cu", "scan_rows")
@@ -23,7 +23,7 @@ _TILE = 4096
 _SHORT = 1024
 
 
-def _lookback_variants(dtype: DType) -> list[Variant]:
+def _lookback_variants(dtype: DType) -> list[KernelVariant]:
     return [_TILES(wrapping(dtype)), *FILL.variants(U32)]
 
 

@@ -12,7 +12,7 @@ from wholeprog.kernels.dtypes import ANYTHING, FLOATS, INDICES, NUMBERS, U32, WO
 from wholeprog.kernels.families.scan import PREFIX_SUM, prefix_sum
 from wholeprog.kernels.operands import CatalogCall, raw, record
 from wholeprog.kernels.selection import OPERATIONS, CatalogOperation, Entry, at_most
-from wholeprog.kernels.variants import KernelTemplate, Variant, blocks
+from wholeprog.kernels.variants import KernelTemplate, KernelVariant, blocks
 
 _BY_RANK = KernelTemplate("sort_counts.cu", "sort_by_rank")
 _COUNT_DIGITS = KernelTemplate("sort_counts.cu", "count_digits")
@@ -41,7 +41,7 @@ _VALUE_WORDS = {
 
 
 def _register(name: str) -> None:
-    def radix_variants(dtype: DType) -> list[Variant]:
+    def radix_variants(dtype: DType) -> list[KernelVariant]:
         passes = _BY_DIGIT.each(_word(dtype), _VALUE_WORDS[name])
         return [_COUNT_DIGITS(_word(dtype)), *PREFIX_SUM.variants(U32), *passes]
 

@@ -17,7 +17,7 @@ from wholeprog.dsl.schedule import Schedule, repeat, sequence, when
 from wholeprog.dsl.transfers import copy, fill
 from wholeprog.plan.expressions import Scalar
 from wholeprog.runtime.device import Device
-from wholeprog.runtime.selftest.step import KERNEL_SECONDS, Step, expect, results
+from wholeprog.runtime.selftest.step import KERNEL_SECONDS, LadderStep, expect, results
 
 WIDTH = 64
 
@@ -126,23 +126,23 @@ _GUARDS = (
     "fetched too early, or the method does not drop compute launches. Decide on the host instead"
 )
 STEPS = (
-    Step(
+    LadderStep(
         "graph chains and joins",
         chains_and_joins,
         advice='the barriers inside a chain may be too narrow; dispatch="v1" waits after every launch',
     ),
-    Step(
+    LadderStep(
         "a chain that is cut", long_chain, advice="the wait between two chains of 32 may not cover the first"
     ),
-    Step("copy and fill", copy_and_fill),
-    Step(
+    LadderStep("copy and fill", copy_and_fill),
+    LadderStep(
         "a run-time grid", run_time_grid, switches=_UPLOADS, advice="the scheduler may have kept the old QMD"
     ),
-    Step("a grid of zero", empty_grid, advice="keep grids above zero, with wp.maximum(grid, 1)"),
-    Step("a run-time count", run_time_count, switches=_UPLOADS),
-    Step("a condition", condition, advice=_GUARDS),
-    Step("a loop that ends early", early_end, advice=_GUARDS),
-    Step(
+    LadderStep("a grid of zero", empty_grid, advice="keep grids above zero, with wp.maximum(grid, 1)"),
+    LadderStep("a run-time count", run_time_count, switches=_UPLOADS),
+    LadderStep("a condition", condition, advice=_GUARDS),
+    LadderStep("a loop that ends early", early_end, advice=_GUARDS),
+    LadderStep(
         "a grid from memory",
         grid_from_memory,
         switches=(Switch.HOST_TABLES,),

@@ -22,7 +22,7 @@ from wholeprog.errors import DeviceFault, Error
 from wholeprog.plan.expressions import Scalar
 from wholeprog.runtime.device import Device
 from wholeprog.runtime.selftest import control, launch_features
-from wholeprog.runtime.selftest.step import KERNEL_SECONDS, Measurements, Step, expect, results
+from wholeprog.runtime.selftest.step import KERNEL_SECONDS, LadderStep, Measurements, expect, results
 
 SEMAPHORE_SECONDS = 5.0
 COPY_BYTES = (5 << 20) + 3  # more than both staging slots, and ragged
@@ -228,34 +228,40 @@ CALLEE_ADVICE = "another launcher saw callees with frames fault on GB10; inline 
 
 # These take a raw device: they need no launcher, and no compute class.
 RAW_STEPS = (
-    Step(
+    LadderStep(
         "semaphore",
         semaphore,
         switches=(Switch.BAR0_DOORBELL, Switch.SAME_ADDRESSES, Switch.DEFAULT_PREEMPTION),
     ),
-    Step("copies", copies, switches=(Switch.SHARED_COPY_GROUP, Switch.HOST_BUFFERS, Switch.HOST_TABLES)),
+    LadderStep(
+        "copies", copies, switches=(Switch.SHARED_COPY_GROUP, Switch.HOST_BUFFERS, Switch.HOST_TABLES)
+    ),
 )
 # The steps of later features, each from a file of its own, follow those that they build on.
-FEATURE_STEPS: tuple[Step, ...] = (*control.STEPS, *launch_features.STEPS)
+FEATURE_STEPS: tuple[LadderStep, ...] = (*control.STEPS, *launch_features.STEPS)
 KERNEL_STEPS = (
-    Step("one store", one_store, switches=(*SET_UP_SWITCHES, Switch.HOST_TABLES, Switch.DEFAULT_PREEMPTION)),
-    Step("parameters", parameters, switches=(Switch.HOST_TABLES,)),
-    Step("shared memory", shared_memory),
-    Step("local memory", local_memory, switches=(Switch.NO_NULL_LOCAL_MEMORY,)),
-    Step("constant banks", constant_banks, switches=(Switch.HOST_BUFFERS,)),
-    Step("dependent launches (v1)", partial(dependent_launches, dispatch="v1")),
-    Step("dependent launches (chained)", partial(dependent_launches, dispatch="chained")),
-    Step("concurrent branches", concurrent_branches),
-    Step("scalars", scalars, switches=(Switch.SINGLE_LINE_UPLOADS, Switch.HOST_TABLES)),
-    Step("ring wrap", ring_wrap, switches=(Switch.BAR0_DOORBELL,)),
-    Step("profile", profile),
-    Step("launch time", launch_time),
+    LadderStep(
+        "one store", one_store, switches=(*SET_UP_SWITCHES, Switch.HOST_TABLES, Switch.DEFAULT_PREEMPTION)
+    ),
+    LadderStep("parameters", parameters, switches=(Switch.HOST_TABLES,)),
+    LadderStep("shared memory", shared_memory),
+    LadderStep("local memory", local_memory, switches=(Switch.NO_NULL_LOCAL_MEMORY,)),
+    LadderStep("constant banks", constant_banks, switches=(Switch.HOST_BUFFERS,)),
+    LadderStep("dependent launches (v1)", partial(dependent_launches, dispatch="v1")),
+    LadderStep("dependent launches (chained)", partial(dependent_launches, dispatch="chained")),
+    LadderStep("concurrent branches", concurrent_branches),
+    LadderStep("scalars", scalars, switches=(Switch.SINGLE_LINE_UPLOADS, Switch.HOST_TABLES)),
+    LadderStep("ring wrap", ring_wrap, switches=(Switch.BAR0_DOORBELL,)),
+    LadderStep("profile", profile),
+    LadderStep("launch time", launch_time),
     *FEATURE_STEPS,
-    Step(
+    LadderStep(
         "copies beside a kernel",
         copies_beside_a_kernel,
         applies=lambda facts: Switch.SHARED_COPY_GROUP not in facts.switches,
         advice="copies wait for running kernels on this GPU, which costs time and gives no wrong result",
     ),
-    Step("callee frame", callee_frame, advice=CALLEE_ADVICE),  # last, since it is the likeliest to fault
+    LadderStep(
+        "callee frame", callee_frame, advice=CALLEE_ADVICE
+    ),  # last, since it is the likeliest to fault
 )

@@ -18,7 +18,7 @@ from wholeprog.dsl.tensor_maps import tensor_map
 from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.errors import Error
 from wholeprog.runtime.device import Device
-from wholeprog.runtime.selftest.step import Step, expect, results
+from wholeprog.runtime.selftest.step import LadderStep, expect, results
 
 
 @cache
@@ -80,14 +80,14 @@ def _has_clusters(facts: DeviceFacts) -> bool:
 
 
 STEPS = (
-    Step("printf", printing, advice="It needs 64-bit atomics on the host's memory."),
-    Step(
+    LadderStep("printf", printing, advice="It needs 64-bit atomics on the host's memory."),
+    LadderStep(
         "cooperative grid", cooperative_grid, advice="A time-out means that its blocks were not all resident."
     ),
-    Step(
+    LadderStep(
         "clusters", clusters, _has_clusters, advice="The QMD's grid is taken to count clusters, not blocks."
     ),
-    Step(
+    LadderStep(
         "tensor maps", tensor_maps, _has_clusters, advice="The map lacks the hints that NVIDIA's driver adds."
     ),
 )

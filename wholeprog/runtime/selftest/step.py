@@ -20,7 +20,7 @@ KERNEL_SECONDS = 30.0  # on a GPU they take milliseconds; the software device co
 
 
 @dataclass(frozen=True)
-class Step:
+class LadderStep:
     """One check of a device.
 
     Attributes:
