@@ -78,7 +78,7 @@ def drawn(rng, dtype, shape, style):
 @pytest.mark.parametrize("target", RULES)
 @pytest.mark.parametrize(
     ("mnemonic", "rounds"),
-    [(each, 1) for each in list(CASES)[1:3]]
+    [(each, 1) for each in list(CASES)[1:2]]
     + [pytest.param(each, 10, marks=pytest.mark.long) for each in CASES],
 )
 def test_random_sums_agree_with_a_plain_model(target, mnemonic, rounds):

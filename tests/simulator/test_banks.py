@@ -68,7 +68,14 @@ def test_conflicts_are_counted(case):
     assert seen == [conflicts]
 
 
-@pytest.mark.parametrize("case", ["a column", "bytes that may share a bank", "16 bytes, a column"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param("a column", marks=pytest.mark.long),
+        "bytes that may share a bank",
+        pytest.param("16 bytes, a column", marks=pytest.mark.long),
+    ],
+)
 def test_compiled_code_is_charged_for_the_same_conflicts(compile_after, case):
     times = set()
     for entries in (1 << 30, 20):
@@ -79,7 +86,7 @@ def test_compiled_code_is_charged_for_the_same_conflicts(compile_after, case):
     assert len(times) == 1
 
 
-@pytest.mark.parametrize("target", ["sm_86", "sm_121"])
+@pytest.mark.parametrize("target", ["sm_86", pytest.param("sm_121", marks=pytest.mark.long)])
 def test_a_profile_ranks_a_conflict_behind_its_cure(target):
     source, out = (wp.Buffer(name, np.float32, (64, 32, 32)) for name in ("in", "out"))
     slow, quick = (

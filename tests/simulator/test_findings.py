@@ -10,7 +10,6 @@ import pytest
 
 import wholeprog as wp
 from tests.support.rig import Rig
-from tests.support.toolkit import MAIN_TARGETS
 from wholeprog.simulator import SoftwareDevice
 
 SOURCE = """\
@@ -47,13 +46,13 @@ def kernels(tmp_path_factory):
     return wp.load(path, options=["-lineinfo"])
 
 
-def run(kernel, check, target="sm_86", grid=1, n=1):
+def run(kernel, check, target="sm_121", grid=1, n=1):
     launch = kernel.launch(wp.Buffer("out", np.int32, 512), n, grid=grid, block=64)
     return wp.run(wp.Plan(launch).realize(target), check=check, timeout=60)["out"]
 
 
 @pytest.mark.parametrize("option", ["-lineinfo", pytest.param("-G", marks=pytest.mark.long)])
-@pytest.mark.parametrize("target", MAIN_TARGETS)
+@pytest.mark.parametrize("target", ["sm_121", pytest.param("sm_86", marks=pytest.mark.long)])
 @pytest.mark.parametrize(
     ("name", "kind", "words"),
     [
@@ -98,7 +97,7 @@ def test_a_run_says_where_a_check_gave_way(caplog):
     launch = kernel["waits_for_last_warp"].launch(wp.Buffer("out", np.int32, 256), 1, grid=2, block=128)
     checks = wp.Checks()
     with caplog.at_level(logging.WARNING, "wholeprog.check"):
-        wp.run(wp.Plan(launch).realize("sm_86"), check=checks)
+        wp.run(wp.Plan(launch).realize("sm_121"), check=checks)
     assert {(each.kind, each.severity) for each in checks.findings} == {("weakened-check", "note")}
     assert "waits on shared memory" in caplog.text
 
@@ -157,7 +156,7 @@ def test_an_unwritten_read_waits_for_the_race_that_explains_it():
     checks = wp.Checks(keep_going=True)
     run(wp.compile(source)["early"], checks)
     assert [each.kind for each in checks.findings] == ["global-race", "shared-race", "uninitialised-read"]
-    assert "shared memory at 0x100" in checks.findings[-1].message
+    assert "shared memory at 0x500" in checks.findings[-1].message  # tile[64], above the reserved KiB
 
 
 def test_a_fault_stops_a_run_that_goes_on_and_shows_its_operands(kernels):
@@ -171,7 +170,7 @@ def test_a_fault_stops_a_run_that_goes_on_and_shows_its_operands(kernels):
 )
 def test_a_read_of_temporary_memory_that_nothing_wrote(kernels, start, stop, warns):
     checks = wp.Checks(keep_going=True)
-    rig = Rig("sm_86", check=checks)
+    rig = Rig("sm_121", check=checks)
     temporary, other = (rig.array(np.zeros(64, np.uint8)) for _ in range(2))
     rig.device.mark_unwritten(temporary.address, 64)
     rig.run(kernels["bytes"], temporary, other, block=64)
@@ -180,7 +179,7 @@ def test_a_read_of_temporary_memory_that_nothing_wrote(kernels, start, stop, war
     assert [finding.kind for finding in checks.findings] == ["unwritten-temporary"] * warns
 
 
-@pytest.mark.parametrize("cores", [1, 3])
+@pytest.mark.parametrize("cores", [pytest.param(1, marks=pytest.mark.long), 3])
 @pytest.mark.parametrize("distance", [0, -256 * 200])
 def test_compiled_code_and_several_cores_find_the_same(compile_after, kernels, cores, distance):
     """One block, late in the grid, reads what another wrote. All store one value, which is no race."""
@@ -188,8 +187,8 @@ def test_compiled_code_and_several_cores_find_the_same(compile_after, kernels, c
     launch = kernels["shift"].launch(
         wp.Buffer("out", np.int32, 256 * 2000 + 1), 1900, distance, grid=2000, block=256
     )
-    with wp.Device(SoftwareDevice("sm_86", check=checks, cores=cores)) as device:
-        wp.run(wp.Plan(launch).realize("sm_86"), device=device)
+    with wp.Device(SoftwareDevice("sm_121", check=checks, cores=cores)) as device:
+        wp.run(wp.Plan(launch).realize("sm_121"), device=device)
     assert any(program.tiering._chunks for program in programs)
     assert [{each.block[0], each.other.block[0]} for each in checks.findings] == [{1700, 1900}] * bool(
         distance

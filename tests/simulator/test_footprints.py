@@ -53,7 +53,7 @@ def merged(*accesses):
     return list(zip(starts, sorted(each + 1 for each in touched if each + 1 not in touched), strict=True))
 
 
-@pytest.mark.parametrize("size", [1, 4, 16])
+@pytest.mark.parametrize("size", [1, 4, pytest.param(16, marks=pytest.mark.long)])
 @pytest.mark.parametrize("pattern", ["all", "most", "shuffled", "repeated"])
 def test_a_footprint_has_exactly_the_bytes_that_were_touched(size, pattern):
     rig, rng, count = Rig("sm_121", check=True), np.random.default_rng(size), 4352

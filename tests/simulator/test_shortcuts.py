@@ -7,7 +7,6 @@ import pytest
 
 import wholeprog as wp
 from tests.support.rig import WAIT, Rig, send
-from tests.support.toolkit import MAIN_TARGETS
 from wholeprog.simulator.engine import series
 
 SOURCE = """
@@ -53,8 +52,8 @@ def expected_indices(block, start, pitch, wide, blocks):
     return np.stack(columns, axis=1)
 
 
-@pytest.mark.parametrize("target", MAIN_TARGETS)
-@pytest.mark.parametrize("first", [(64, 1, 1), (16, 4, 1)])
+@pytest.mark.parametrize("target", ["sm_121", pytest.param("sm_86", marks=pytest.mark.long)])
+@pytest.mark.parametrize("first", [(64, 1, 1), pytest.param((16, 4, 1), marks=pytest.mark.long)])
 def test_ramps_are_right_where_lanes_wrap_and_in_blocks_of_another_shape(compile_after, target, first):
     programs, rig, blocks = compile_after(20), Rig(target, cores=1), 70
     cases = [(first, 0, 1 << 20)]

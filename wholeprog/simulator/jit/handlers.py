@@ -49,12 +49,14 @@ SAMPLES = 256  # the last entries before a chunk is compiled, which record addre
 
 @dataclass(eq=False)
 class Handler:
-    """Attributes:
-    literals: the roles whose values are baked in.
-    constants: the bytes read at a fixed offset, by role.
-    moves: what a plain load or store does.
-    falls_through, resumes: see `Op.ends`.
-    address: 0 until it is linked.
+    """The native code for one shape of instruction, and what writing it showed that it touches.
+
+    Attributes:
+        literals: the roles whose values are baked in.
+        constants: the bytes read at a fixed offset, by role.
+        moves: what a plain load or store does.
+        falls_through, resumes: see `Op.ends`.
+        address: 0 until it is linked.
     """
 
     definition: Definition

@@ -17,8 +17,10 @@ ROUNDINGS = {name: name for name in ("RN", "RM", "RP", "RZ")}
 
 @dataclass(frozen=True)
 class Format:
-    """Attributes:
-    specials: how many of the highest magnitudes are not numbers, where that is not as IEEE 754 has it.
+    """A floating-point format.
+
+    Attributes:
+        specials: how many of the highest magnitudes are not numbers, where that is not as IEEE 754 has it.
     """
 
     exponent_bits: int
