@@ -40,7 +40,7 @@ def pytorch_tokens(model: Any, prompt: list[int]) -> Iterator[int]:
     tokens, cache = torch.tensor([prompt]), DynamicCache()
     while True:
         with torch.inference_mode():
-            tokens = model(tokens, cache).logits[:, -1:].argmax(-1)
+            tokens = model(tokens, past_key_values=cache).logits[:, -1:].argmax(-1)
         yield int(tokens)
 
 

@@ -64,7 +64,7 @@ def attend_shape(q: Any, keys: Any, values: Any, *_: Any) -> Any:
     return q.new_empty(*q.shape[:2], values.shape[2])
 
 
-@wholeprog.pytorch.implements(torch.ops.generate.attend.default, dynamic=True)
+@wholeprog.pytorch.implements(torch.ops.generate.attend.default)
 def attend_on_the_device(
     q: wt.Tensor, keys: wt.Tensor, values: wt.Tensor, first: wt.Tensor, scale: float, mask: Any
 ) -> wt.Tensor:
@@ -109,9 +109,11 @@ class Cached(torch.nn.Module):
 
 def plan_generation(model: Any, context: int) -> tuple[wp.Plan, dict[str, Any]]:
     """The plan, for any prompt and continuation that fit in `context` together; and its weights."""
-    example = torch.zeros(CHUNK, dtype=torch.int64), torch.tensor(0)
-    dynamic = {"tokens": {0: torch.export.Dim("chunk", max=CHUNK)}, "first": None}
-    step = wholeprog.pytorch.export(Cached(model, context), example, dynamic_shapes=dynamic)
+    cached = Cached(model, context)  # Both exports name the same weights and cache, and so share them.
+    chunk, step = (
+        wholeprog.pytorch.export(cached, (torch.zeros(count, dtype=torch.int64), torch.tensor(0)))
+        for count in (CHUNK, 1)
+    )
     if not {f"keys{layer}" for layer in range(model.config.num_hidden_layers)} <= step.weights.keys():
         raise Refusal(f"a {model.config.model_type!r} model does not attend in every layer as Llama does")
 
@@ -123,7 +125,7 @@ def plan_generation(model: Any, context: int) -> tuple[wp.Plan, dict[str, Any]]:
     here = wt.asarray(position)
 
     # The last chunk runs past the prompt. Decoding writes those rows of the cache again before it reads them.
-    _, cache = step.record(wt.take(tokens, here + wt.arange(CHUNK)), here)
+    _, cache = chunk.record(wt.take(tokens, here + wt.arange(CHUNK)), here)
     read_chunk = wt.assign({**cache, position: here + CHUNK})
 
     logits, cache = step.record(wt.take(tokens, here)[None], here)
@@ -150,7 +152,9 @@ def plan_generation(model: Any, context: int) -> tuple[wp.Plan, dict[str, Any]]:
     )
     schedule += wt.assign({position: prompt_length - 1})
     schedule += wp.repeat(count, lambda _: decode, most=context, until=ended)
-    return wp.Plan(wp.declare(*step.buffers.values()) + schedule), step.weights
+    return wp.Plan(
+        wp.declare(*chunk.buffers.values(), *step.buffers.values()) + schedule
+    ), chunk.weights | step.weights
 
 
 def load_generation(device: wp.Device, model: Any, context: int) -> wp.Program:

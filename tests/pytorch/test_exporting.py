@@ -14,7 +14,7 @@ from tests.support.pytorch_models import Function, assert_matches_pytorch, asser
 from tests.support.tensors import evaluate, run
 from wholeprog.pytorch import export, implements
 
-long = pytest.mark.long
+pytestmark = pytest.mark.long
 
 
 class Tied(nn.Module):
@@ -43,7 +43,6 @@ def test_names_tied_weights_and_a_mutated_buffer():
     assert result["calls"] == 2
 
 
-@long
 def test_two_models_share_a_plan():
     first, second, x = nn.Linear(3, 4), nn.Linear(4, 2), torch.randn(5, 3)
     one, two = (
@@ -54,7 +53,6 @@ def test_two_models_share_a_plan():
     assert_same(two.results(run(schedule, one.weights | two.weights | one.feed(x))), second(first(x)))
 
 
-@long
 def test_views_and_inputs_that_change_in_place():
     def function(x, y):
         x[1:, ::2] += y[-1, -1]
@@ -69,7 +67,6 @@ def test_views_and_inputs_that_change_in_place():
     np.testing.assert_array_equal(result[model.inputs[0].name], x)
 
 
-@long
 def test_promotion_is_pytorch_s():
     def function(small, flags, half, count):
         mixed = [small + 200, small * 1.5, small / 2, flags + flags, flags.sum(), small - count, small**count]
@@ -81,7 +78,6 @@ def test_promotion_is_pytorch_s():
     )
 
 
-@long
 def test_every_missing_operator_is_named_with_its_line():
     def function(x):
         roots = torch.linalg.eigvalsh(x)
@@ -96,7 +92,6 @@ def test_every_missing_operator_is_named_with_its_line():
     assert "special_airy_ai" in lines[1]
 
 
-@long
 def test_refusals():
     with pytest.raises(wp.PlanError, match=r"takes a torch\.nn\.Module"):
         export(torch.relu, torch.ones(2))
@@ -113,7 +108,6 @@ def test_refusals():
         model.record()
 
 
-@long
 def test_dropout_draws_new_numbers_on_every_pass():
     model = export(nn.Sequential(nn.Dropout(0.5), nn.Dropout(0.5)), torch.ones(2000))
     kept = wp.Buffer("kept", np.float32, (2, 2000))
@@ -123,7 +117,6 @@ def test_dropout_draws_new_numbers_on_every_pass():
     assert abs((first > 0).mean() - 1 / 4) < 0.03 > abs((first * second > 0).mean() - 1 / 16)
 
 
-@long
 def test_no_gradient_passes_detach_or_no_grad():
     class Stopping(nn.Module):
         def forward(self, x):
@@ -136,7 +129,6 @@ def test_no_gradient_passes_detach_or_no_grad():
     assert evaluate(wt.grad(total, x))[0].tolist() == [4, 8]
 
 
-@long
 def test_an_operator_of_the_user_s():
     @torch.library.custom_op("tests::cube", mutates_args=())
     def cube(x: torch.Tensor, shift: float = 1.0) -> torch.Tensor:
@@ -149,7 +141,6 @@ def test_an_operator_of_the_user_s():
     assert_matches_pytorch(cube, torch.randn(3))
 
 
-@long
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_command(cli, tmp_path, dtype):
     module, x = nn.Sequential(nn.Linear(40, 30), nn.GELU()).to(dtype), torch.randn(2, 40, dtype=dtype)

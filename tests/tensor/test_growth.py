@@ -27,7 +27,12 @@ def gradient_of_pieces(piece, n, as_tensor):
 
 
 @pytest.mark.parametrize(
-    ("name", "as_tensor"), [*((name, True) for name in PIECES), ("rows", False), ("sliding", False)]
+    ("name", "as_tensor"),
+    [
+        *(pytest.param(name, True, marks=pytest.mark.long) for name in PIECES),
+        ("rows", False),
+        ("sliding", False),
+    ],
 )
 def test_the_gradient_of_many_pieces_is_right_and_grows_with_the_whole(name, as_tensor):
     def elements_for_each(n):

@@ -6,9 +6,19 @@ import pytest
 from tests.support.tensor_cases import CASES, NUMPY, finite_differences, pytorch
 from tests.support.tensors import TARGETS
 
+SLOW = {
+    "angles",
+    "attention_masked",
+    "convolution",
+    "hyperbolic",
+    "rarities",
+    "sort",
+    "top_k",
+    "transformer_block",
+}
 # The quick suite takes each case on one target in turn, and the long suite takes the other.
 EVERYWHERE = [
-    pytest.param(name, target, marks=[pytest.mark.long] if (number + side) % 2 else [])
+    pytest.param(name, target, marks=[pytest.mark.long] if (number + side) % 2 or name in SLOW else [])
     for number, name in enumerate(CASES)
     for side, target in enumerate(TARGETS)
 ]

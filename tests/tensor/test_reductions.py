@@ -16,8 +16,8 @@ from tests.support.tensors import buffer, evaluate, launches, normal, run
         ((2, 3000), 1),
         ((70001,), None),
         ((3, 40, 17), 1),
-        ((300, 3), 0),
-        ((1100, 64), 0),
+        pytest.param((300, 3), 0, marks=pytest.mark.long),
+        pytest.param((1100, 64), 0, marks=pytest.mark.long),
         ((4, 3, 5, 7), (0, 2, 3)),
     ],
 )

@@ -131,6 +131,8 @@ class Symbols:
         if not isinstance(size, SYMBOLIC):
             return int(size)
         expression = self._reduced(size)
+        if expression.is_Integer:
+            return int(expression)
         most = bound_sympy(expression, self._ranges(size, expression)).upper
         if not math.isfinite(float(most)):
             raise PlanError(

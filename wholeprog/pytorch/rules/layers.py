@@ -62,15 +62,18 @@ def _flat(*vectors: Tensor | None) -> list[Tensor | None]:
     return [None if each is None else each.reshape(-1) for each in vectors]
 
 
-@rule("native_layer_norm", rounded=True)
-def layer_norm(_: Site, x: Tensor, shape: list[int], weight: Any, bias: Any, epsilon: float) -> list[Tensor]:
+@rule("native_layer_norm")
+def layer_norm(at: Site, x: Tensor, shape: list[int], weight: Any, bias: Any, epsilon: float) -> list[Tensor]:
     """The statistics are dead work unless a backward pass wants them."""
     rows = _rows(x, shape)
     mean = wt.mean(widened(rows), -1, keepdims=True) if rows.shape[-1] else wt.zeros((*rows.shape[:-1], 1))
     inverse = wt.rsqrt(wt.var(widened(rows), -1, keepdims=True) + epsilon)
-    if epsilon >= 0:  # The catalog takes no other.
+    if epsilon >= 0 and x.dtype == at.dtype:
         return [wt.layer_norm(rows, *_flat(weight, bias), epsilon=epsilon), mean, inverse]
-    normal = ((rows - mean) * inverse).reshape(x.shape) * (1 if weight is None else weight)
+    # A 16-bit operand that is still in float32 stays so, and its weight and bias fuse with what follows.
+    # The catalog takes no negative epsilon.
+    normal = wt.layer_norm(rows, epsilon=epsilon) if epsilon >= 0 else (rows - mean) * inverse
+    normal = normal.reshape(x.shape) * (1 if weight is None else weight)
     return [normal + (0 if bias is None else bias), mean, inverse]
 
 
