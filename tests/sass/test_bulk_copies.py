@@ -19,7 +19,7 @@ from wholeprog.simulator.jit.tiering import HOT
 
 SHARED = 32 * 1024
 TARGETS = ["sm_121", pytest.param("sm_90", marks=pytest.mark.long)]
-CHECKS = pytest.mark.parametrize("check", [False, True])
+CHECKS = pytest.mark.parametrize("check", [False, pytest.param(True, marks=pytest.mark.long)])
 RANKS = [2, *(pytest.param(rank, marks=pytest.mark.long) for rank in (1, 3, 4, 5))]
 TYPES = {ElementType.U8: np.uint8, ElementType.F16: np.float16, ElementType.F32: np.float32}
 TYPES |= {ElementType.F64: np.float64}
@@ -155,6 +155,7 @@ def matrix():
     return rig, tensor, TensorMap(tensor.address, ElementType.U8, (128, 8), (128,), (32, 4), (1, 1))
 
 
+@pytest.mark.long
 def test_rows_narrower_than_the_swizzle_are_its_span_apart(matrix):
     _, tensor, described = matrix
     rig = Rig("sm_121")
@@ -165,6 +166,7 @@ def test_rows_narrower_than_the_swizzle_are_its_span_apart(matrix):
 
 
 @pytest.mark.parametrize(("element", "kept"), [(ElementType.B4X16_P64, 8), (ElementType.B6X16_P32, 12)])
+@pytest.mark.long
 def test_narrow_elements_are_padded_to_sixteen_bytes(matrix, element, kept):
     rig, tensor, described = matrix
     fault, out = load(rig, 2, replace(described, element=element, box=(128, 2)), (0, 0), 16 * kept, kept=256)
@@ -172,6 +174,7 @@ def test_narrow_elements_are_padded_to_sixteen_bytes(matrix, element, kept):
     np.testing.assert_array_equal(out.reshape(2, 8, 16)[..., :kept].reshape(2, -1), tensor[:2, : 8 * kept])
 
 
+@pytest.mark.long
 def test_loads_can_round_to_tf32(matrix):
     rig = matrix[0]
     tensor = rig.array(np.float32([1 + 2**-10, 1 + 2**-12, 1 + 3 * 2**-12, -3]))
@@ -202,6 +205,7 @@ def test_a_wrong_byte_count_is_a_fault(expected, message):
     assert fault.kind == "byte-count" and message in fault.detail
 
 
+@pytest.mark.long
 def test_misaligned_maps_and_corners_are_faults(matrix):
     rig, _, described = matrix
     fault, _ = load(rig, 2, described, (0, 0), 128, misplaced=16)
@@ -213,6 +217,7 @@ def test_misaligned_maps_and_corners_are_faults(matrix):
     assert load(rig, 2, bytes(128), (0, 0), 128)[0].kind == "bad-tensor-map"
 
 
+@pytest.mark.long
 def test_the_device_refuses_the_maps_that_the_host_refuses(matrix):
     rig, _, described = matrix
     word, refused = int.from_bytes(described.encode(), "little"), 0
@@ -232,6 +237,7 @@ def test_the_device_refuses_the_maps_that_the_host_refuses(matrix):
     assert 10 < refused < 70
 
 
+@pytest.mark.long
 def test_a_store_reads_its_source_when_it_is_waited_for():
     data = np.arange(64, dtype=np.uint8)
     for early in (0, 1):
@@ -240,6 +246,7 @@ def test_a_store_reads_its_source_when_it_is_waited_for():
 
 
 @CHECKS
+@pytest.mark.long
 def test_more_copies_than_a_block_keeps(check):
     data = np.random.default_rng(0).integers(0, 256, (200, 16), np.uint8)
     out = run("many_copies", given(data), wp.Buffer("out", np.uint8, data.shape), block=200, check=check)[
@@ -249,6 +256,7 @@ def test_more_copies_than_a_block_keeps(check):
 
 
 @CHECKS
+@pytest.mark.long
 def test_a_load_may_round_up_only_the_piece_in_which_its_buffer_ends(check):
     data, out = np.arange(1, 21, dtype=np.uint8), wp.Buffer("out", np.uint8, 48)
     found = run("many_copies", given(data), out, block=2, check=check)["out"]
@@ -259,6 +267,7 @@ def test_a_load_may_round_up_only_the_piece_in_which_its_buffer_ends(check):
 
 
 @pytest.mark.parametrize("passes", [8, pytest.param(8 * HOT, marks=pytest.mark.long)], ids=["cold", "hot"])
+@pytest.mark.long
 def test_a_barrier_serves_phase_after_phase_in_both_tiers(passes):
     data = np.arange(128, dtype=np.uint32).reshape(4, 32)
     out = run("add_in_a_loop", given(data.view(np.uint8)), wp.Buffer("out", np.uint8, 128), passes)["out"]
@@ -266,6 +275,7 @@ def test_a_barrier_serves_phase_after_phase_in_both_tiers(passes):
 
 
 @CHECKS
+@pytest.mark.long
 def test_blocks_add_rows_together(check):
     data = np.arange(50 * 16, dtype=np.float32).reshape(50, 16)
     rows = given(data.view(np.uint8))
@@ -273,6 +283,7 @@ def test_blocks_add_rows_together(check):
     np.testing.assert_array_equal(sums, data.sum(0))
 
 
+@pytest.mark.long
 def test_rows_are_gathered():
     data = np.arange(9 * 16, dtype=np.uint32).reshape(9, 16)
     arguments = wp.tensor_map(given(data), (1, 8)), corner_of(8, 7, 0, 9, 3).tobytes()
@@ -280,6 +291,7 @@ def test_rows_are_gathered():
     np.testing.assert_array_equal(out.view(np.uint32), [data[7, 8:], data[0, 8:], [0] * 8, data[3, 8:]])
 
 
+@pytest.mark.long
 def test_bytes_are_cleared_and_masked():
     data = np.arange(1, 65, dtype=np.uint8)
     out = run("clear_and_mask", given(data), wp.Buffer("out", np.uint8, 64, init=99), block=1)["out"]
@@ -302,6 +314,7 @@ def test_blocks_know_their_cluster_and_read_their_neighbour(target, cluster, che
 
 @CHECKS
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.long
 def test_blocks_send_to_their_partners(target, check):
     data = np.arange(6 * 16, dtype=np.uint32).reshape(6, 16)
     arguments = given(data.view(np.uint8)), wp.Buffer("out", np.uint8, (6, 196))
@@ -341,6 +354,7 @@ def test_a_warp_that_never_arrives_is_a_deadlock():
 
 
 @CHECKS
+@pytest.mark.long
 def test_a_cancelled_block_is_done_once_by_another(check):
     done_by = run("take_over", wp.Buffer("by", np.uint32, 15), grid=(5, 3), block=1, check=check)["by"]
     assert all(1000 <= each < 1015 for each in done_by) and len(set(done_by)) < 15
@@ -353,6 +367,7 @@ def test_the_compilers_schedule_has_no_hazards(target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.long
 def test_the_kernels_go_through_text_and_are_scheduled_afresh(target):
     for name in kernels(target):
         image = kernels(target)[name].image(target)

@@ -2,7 +2,6 @@
 
 import importlib
 import subprocess
-import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,8 +12,7 @@ import pytest
 import wholeprog as wp
 from tests.sass.test_narrow_matrices import FORMATS, random_codes
 from tests.support.rig import Rig
-from tests.support.toolkit import FIXTURES, tool
-from wholeprog.cache import cache_key, cached
+from tests.support.toolkit import FIXTURES, nvcc, tool
 from wholeprog.encoding.sass import decode_all
 from wholeprog.encoding.tensor_map import SWIZZLE_BYTES, ElementType, TensorMap
 from wholeprog.image.symbols import TableName
@@ -80,25 +78,25 @@ def test_tritons_dot_scaled(programs, element, scale, group, opcode):
         np.testing.assert_array_equal(wp.run(image, check=check)["c"], factors[0] @ factors[1].T)
 
 
-def cutlass_gemm(m, n, k):
+def cutlass_gemm(folder, m, n, k):
     """The kernel's cubin, and the lines in which its host code describes the launch."""
     if not (spec := find_spec("cutlass_library")):
         pytest.skip("needs nvidia-cutlass")
     root, source = Path(spec.origin).with_name("source"), FIXTURES / "sass" / "nvfp4_gemm.cu"
 
-    def build():
-        with tempfile.TemporaryDirectory() as folder:
-            options = (
-                "-std=c++17 -O3 -DNDEBUG -DCUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL --expt-relaxed-constexpr"
-            )
-            options += " -gencode arch=compute_121a,code=sm_121a -keep -o gemm"
-            paths = f"-I{root}/include", f"-I{root}/tools/util/include", f"-L{tool('nvcc').parents[1]}/lib"
-            subprocess.run([tool("nvcc"), *options.split(), *paths, source], cwd=folder, check=True)
-            text = subprocess.check_output([Path(folder, "gemm"), *map(str, (m, n, k))])
-            return text + b"\0" + next(Path(folder).glob("nvfp4_gemm*.cubin")).read_bytes()
-
-    text, _, cubin = cached("cutlass", cache_key(source.read_text(), str((m, n, k))), build).partition(b"\0")
-    return cubin, [line.split() for line in text.decode().splitlines()]
+    options = [
+        "-std=c++17",
+        "-DNDEBUG",
+        "-DCUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL",
+        "--expt-relaxed-constexpr",
+    ]
+    options += [f"-I{root}/include", f"-I{root}/tools/util/include"]
+    host = "-DHOST_PROGRAM", f"-L{tool('nvcc').parents[1]}/lib", "-Xcompiler=-O0"
+    program = folder / "describe"
+    program.write_bytes(nvcc(source.read_text(), "sm_121", *options, *host, output="-link"))
+    program.chmod(0o700)
+    lines = subprocess.check_output([program, *map(str, (m, n, k))], text=True).splitlines()
+    return nvcc(source.read_text(), "sm_121a", *options), [line.split() for line in lines]
 
 
 def in_scale_tiles(scales):
@@ -109,9 +107,9 @@ def in_scale_tiles(scales):
 DRIVER_TYPES = {0: ElementType.U8, 1: ElementType.U16, 9: ElementType.BF16, 13: ElementType.B4X16}
 
 
-def test_cutlasss_nvfp4_gemm():
+def test_cutlasss_nvfp4_gemm(tmp_path):
     m, n, k = 256, 384, 640
-    cubin, (*maps, (_, *shape), (_, parameters)) = cutlass_gemm(m, n, k)
+    cubin, (*maps, (_, *shape), (_, parameters)) = cutlass_gemm(tmp_path, m, n, k)
     rng = np.random.default_rng(0)
     (a_codes, a), (b_codes, b) = (random_codes(rng, "e2m1", (rows, k)) for rows in (m, n))
     (sa_codes, sa), (sb_codes, sb) = (random_codes(rng, "ue4m3", (rows, k // 16)) for rows in (m, n))

@@ -71,11 +71,11 @@ def fragments(codes, packed):
 
 
 SCALED = [
-    ("mxf8f6f4", 1, "e4m3", "e5m2", "ue8m0", (3, 1, 1, 2), False),
     ("mxf4nvf4", 4, "e2m1", "e2m1", "ue4m3", (0, 1, 0, 3), False),
     *(
         pytest.param(*case, marks=pytest.mark.long)
         for case in (
+            ("mxf8f6f4", 1, "e4m3", "e5m2", "ue8m0", (3, 1, 1, 2), False),
             ("mxf4", 2, "e2m1", "e2m1", "ue8m0", (2, 0, 0, 1), False),
             ("mxf8f6f4", 1, "e2m1", "e3m2", "ue8m0", (0, 0, 2, 0), False),
             ("mxf8f6f4", 1, "e2m3", "e4m3", "ue8m0", (1, 0, 3, 1), False),
@@ -126,6 +126,7 @@ def test_block_scaled_products(kind, blocks, a_type, b_type, scale, choice, spar
     ("scales", "expected"),
     [((0, 254), 32), ((254, 254), np.inf), ((255, 127), np.nan), ((0, 127), 2.0**-122)],
 )
+@pytest.mark.long
 def test_scales_at_the_ends_of_their_range(scales, expected):
     body = (
         "mma.sync.aligned.m16n8k32.row.col.kind::mxf8f6f4.block_scale.f32.e4m3.e4m3.f32.ue8m0 "
@@ -136,6 +137,7 @@ def test_scales_at_the_ends_of_their_range(scales, expected):
 
 
 @pytest.mark.parametrize(("source", "bits"), [("b4x16_p64", 4), ("b6x16_p32", 6)])
+@pytest.mark.long
 def test_narrow_rows_are_widened_to_bytes(source, bits):
     rng = np.random.default_rng(bits)
     elements = rng.integers(0, 1 << bits, (4, 8, 16), np.uint8)
@@ -153,6 +155,7 @@ def cute_offsets(shape, stride):
     return np.stack(np.unravel_index(np.arange(np.prod(shape)), shape, order="F"), axis=1) @ stride
 
 
+@pytest.mark.long
 def test_bytes_are_transposed_as_cute_says():
     """The layouts, in bytes, are those of its SM100_U8x16_LDSM_T and SM100_U8x8_STSM_T."""
     memory = np.random.default_rng(0).integers(0, 256, 512, np.uint8)
@@ -175,6 +178,7 @@ def test_bytes_are_transposed_as_cute_says():
     ("mask", "blocks"),
     [(0b0001_1001, 1), (0b0011_1111, 1), pytest.param(0b1100_0110, 4 * HOT, marks=pytest.mark.long)],
 )
+@pytest.mark.long
 def test_a_wide_access_moves_only_the_words_in_its_mask(mask, blocks):
     """With many blocks, the last run in the second tier."""
     chosen = [word for word in range(8) if mask >> word & 1]
