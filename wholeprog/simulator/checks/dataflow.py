@@ -143,4 +143,6 @@ def _mask(step: Step, places: Iterable[Place]) -> int:
 
 def _successors(pc: int, step: Step) -> list[int]:
     goes_on = may_fall_through(step.instruction) or step.instruction.opcode == "CALL"
-    return [pc + 1] * goes_on + (step.targets if step.handler.definition.branches else [])
+    return [pc + 1] * goes_on + (
+        step.targets if step.instruction.opcode in ("BRA", "CALL", "WARPSYNC") else []
+    )

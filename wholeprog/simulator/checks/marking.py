@@ -21,8 +21,9 @@ Flag = TypeVar("Flag", SyncEvent, Mark)
 # Where a warp is known to be converged, ptxas leaves a NOP in place of `__syncwarp`.
 _MEETINGS = ("NOP", "WARPSYNC", "ENDCOLLECTIVE")
 _COLLECTIVES = ("SHFL", "VOTE", "MATCH", "REDUX", "ELECT")
+_IDLE = ("BSYNC", "MEMBAR", "ERRBAR", "CGAERRBAR", *_MEETINGS)  # a debug build fences before it exits
 _AGGREGATION_LENGTH = 32  # instructions from the vote to the atomic, at most
-_SYNC_TO_BARRIER = 4
+_SYNC_TO_BARRIER, _SHUFFLE_TO_RETURN = 4, 16
 
 
 def prepare(isa: str, steps: Mapping[int, Step], records: ctypes.Array[Any], watch: int) -> Tiering | None:
@@ -77,8 +78,13 @@ def _marks(steps: Mapping[int, Step], flow: Dataflow) -> Iterator[tuple[Mark, It
     yield Mark.NARROW, flow.where(ordering.is_narrow)
     yield Mark.LOCK, ordering.locks(steps)
     yield Mark.CACHED, _with_opcode(flow, "LDG", "LD")
-    yield Mark.SELECTED, flow.selected_shuffles()
-    if "RET" not in {step.instruction.opcode for step in steps.values()}:
+    returns = _with_opcode(flow, "RET")
+    # What becomes of a shuffle's result is out of sight where a library function makes it.
+    yield (
+        Mark.SELECTED,
+        flow.selected_shuffles() | {pc - back for pc in returns for back in range(_SHUFFLE_TO_RETURN)},
+    )
+    if not returns:
         yield Mark.ONLY_STORED, _with_opcode(flow, "LDG") - flow.steering()
 
 
@@ -105,7 +111,19 @@ def _events(steps: Mapping[int, Step], flow: Dataflow) -> Iterator[tuple[SyncEve
         whole | {pc for pc in syncs if not whole.isdisjoint(range(pc, pc + _SYNC_TO_BARRIER))},
     )
     yield SyncEvent.BARRIER, whole
-    yield SyncEvent.EXIT, _with_opcode(flow, "EXIT") & flow.reachable(whole)
+    yield SyncEvent.EXIT, _with_opcode(flow, "EXIT") & flow.reachable(whole) - _idle_exits(steps)
+
+
+def _idle_exits(steps: Mapping[int, Step]) -> set[int]:
+    """What a jump reaches with no work on the way. An early `return` may use the last EXIT so."""
+    reached = set()
+    for pc in {
+        target for step in steps.values() if step.instruction.opcode == "BRA" for target in step.targets
+    }:
+        while pc in steps and steps[pc].instruction.opcode in _IDLE:
+            pc += 1
+        reached.add(pc)
+    return reached
 
 
 def _aggregated(steps: Mapping[int, Step]) -> Iterator[int]:
