@@ -51,6 +51,7 @@ def test_signals_pass_through_while_a_kernel_runs(sent, status):
         assert process.wait(60) == status
 
 
+@pytest.mark.long
 def test_a_linked_program_is_served_even_from_a_script(run):
     shared = ["-cudart=none", f"-l:{RUNTIME_NAME}", f"-Xlinker=--disable-new-dtags,-rpath,{NVIDIAS}"]
     program = linked("a program", "-gencode=arch=compute_86,code=sm_86", *shared)
@@ -80,12 +81,13 @@ def test_libraries_that_cannot_be_served_are_named(run, library, message):
     assert done.status == 1 and message in done.err and done.err.count("\n") == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("#include <cublas_v2.h>\nint main() {}", "needs cuBLAS"),
-        pytest.param("int main() { return missing; }", 'identifier "missing"', marks=pytest.mark.long),
-        pytest.param("__global__ void lonely() {}", "main", marks=pytest.mark.long),
+        ("int main() { return missing; }", 'identifier "missing"'),
+        ("__global__ void lonely() {}", "main"),
     ],
 )
 def test_sources_that_do_not_build(run, text, message):
