@@ -168,7 +168,9 @@ class Constants:
         """The parameters move as one, and the header's words apart: an index must be into the parameters."""
         if constant.bank != 0:
             return constant
-        if constant.offset + constant_term(self._out.source, self._out.index, index) <= max(self._header):
+        # A loop that counts down seems to start just below its array, among the words that only we read.
+        last_word = max(offset for offset in self._header if offset < self._old.printf_ring)
+        if constant.offset + constant_term(self._out.source, self._out.index, index) <= last_word:
             raise Unsound(
                 "bank 0",
                 f"{index} may point into the header of bank 0, whose words lie in another order on "

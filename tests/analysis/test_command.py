@@ -1,10 +1,7 @@
 """`wholeprog profile`, and the manual."""
 
 import json
-import os
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -99,8 +96,7 @@ def test_the_manual_names_everything_that_is_exported():
     assert [name for name in analysis.__all__ if not re.search(rf"(`|analysis\.){name}\b", manual)] == []
 
 
-def test_the_manuals_examples_run(tmp_path):
-    script = "\n".join(re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL))
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", MANUAL.read_text())), {"np": np, "wp": wp})
     assert (tmp_path / "report.html").exists()

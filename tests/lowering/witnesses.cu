@@ -25,6 +25,7 @@ PTX(saturating_add, "add.sat.s32 %0, %1, %2;")
 PTX(fma_of_pairs, "fma.rn.bf16x2 %0, %1, %2, %3;")
 PTX(shared_add, "atom.shared.add.u32 %0, [%1], %2;")
 
+WITNESS(atomg, p[T] = atomicAdd(p + a, b))
 WITNESS(atoms_by_register, p[T] = shared_add(a, b))
 WITNESS(bpt, if (a) __trap())
 WITNESS(nanosleep, __nanosleep(a); __nanosleep(100))

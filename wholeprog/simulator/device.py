@@ -157,6 +157,8 @@ class SoftwareDevice:
         A kernel that reads them before anything has written them gets an `unwritten-temporary` warning.
         """
         self._require_checks()
+        if size == 0:  # An empty buffer may lie at the very end of its mapping.
+            return
         region = self._memory.find(address, size)
         if region is None or size < 0:
             raise DeviceError(f"the {size} bytes at {address:#x} are not inside one mapping")
