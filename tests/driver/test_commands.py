@@ -20,7 +20,9 @@ def saved_report():
     return json.loads(Path("wholeprog-selftest.json").read_text())
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "target", [pytest.param(name, marks=[pytest.mark.long] * (name != "sm_86")) for name in TARGETS]
+)
 def test_every_target_runs_the_demo_and_selftest_on_the_software_device(cli, target):
     status, output, _ = cli("demo", "--target", target)
     assert status == 0 and "a match" in output

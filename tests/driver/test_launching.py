@@ -24,7 +24,7 @@ def chips_and_releases():
     """Every pair, inside gVisor and outside. The quick suite has each chip both ways once."""
     for (row, release), (column, chip) in itertools.product(enumerate(RELEASES), enumerate(MAIN_CHIPS)):
         for sandboxed in (False, True):
-            quick = row >= len(RELEASES) - 6 and (row % len(MAIN_CHIPS), row % 2) == (column, sandboxed)
+            quick = row >= len(RELEASES) - 3 and (row % len(MAIN_CHIPS), row % 2) == (column, sandboxed)
             marks = () if quick else pytest.mark.long
             name = f"{chip.target}-{release}" + "-gvisor" * sandboxed
             yield pytest.param(chip, release, sandboxed, marks=marks, id=name)

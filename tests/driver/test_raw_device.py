@@ -401,9 +401,8 @@ def life_of_a_device(kernel):
     ("chip", "failure"),
     [
         (GA10X, "status"),
-        (GB10, "ctrl-c"),
         *(pytest.param(GA10X, failure, marks=pytest.mark.long) for failure in ("errno", "ctrl-c")),
-        *(pytest.param(GB10, failure, marks=pytest.mark.long) for failure in ("status", "errno")),
+        *(pytest.param(GB10, failure, marks=pytest.mark.long) for failure in ("status", "errno", "ctrl-c")),
     ],
     ids=lambda value: getattr(value, "target", value),
 )

@@ -48,13 +48,13 @@ def check_program(seed, target, dispatch, tmp_path, monkeypatch):
             np.testing.assert_array_equal(program[name].get(), contents, err_msg=name)
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(24))
 def test_plans_give_the_results_of_running_in_order(seed, tmp_path, monkeypatch):
     check_program(seed, TARGETS[seed % 2], "v1" if seed % 6 == 5 else "graph", tmp_path, monkeypatch)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(48, 400))
+@pytest.mark.parametrize("seed", range(24, 400))
 def test_many_more_plans(seed, tmp_path, monkeypatch):
     target = (*TARGETS, "sm_90")[seed % 3]
     check_program(seed, target, "v1" if seed % 5 == 0 else "graph", tmp_path, monkeypatch)

@@ -198,6 +198,7 @@ for number, option in enumerate(sys.argv[2:]):
 """
 
 
+@pytest.mark.long
 def test_an_option_has_no_effect_on_later_compilations(tmp_path, monkeypatch):
     """Left to itself, NVRTC remembers -G, --restrict and -Ofc."""
     monkeypatch.setenv("WHOLEPROG_CACHE", str(tmp_path))
