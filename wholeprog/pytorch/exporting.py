@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -60,6 +61,16 @@ def export(
     return ExportedModel(program, dim_names(module, args, dict(kwargs or {}), dynamic_shapes), prefix)
 
 
+def _failure_to_decompose(error: Exception) -> str:
+    """PyTorch's first line is the cause. Where it knows the operator, it names that much further down."""
+    lines = str(error).splitlines() or [""]
+    operators = re.findall(r"While executing .*?target=torch\.ops\.([\w.]+)", str(error))
+    return (
+        f"PyTorch cannot decompose {operators[0] if operators else 'the model'} into core operators: "
+        f"{type(error).__name__}: {lines[0]:.200}"
+    )
+
+
 class ExportedModel:
     """A model's forward pass, recorded for the device. `export` makes one.
 
@@ -77,7 +88,11 @@ class ExportedModel:
         """The inputs of a `standalone` model must be set before a run. Earlier steps may write others."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of pytrees.
-            self._program = _with_gradients_stopped(program).run_decompositions(decompositions())
+            program = _with_gradients_stopped(program)
+            try:
+                self._program = program.run_decompositions(decompositions())
+            except Exception as error:
+                raise PlanError(_failure_to_decompose(error)) from error
         self._graph, signature = self._program.graph_module, self._program.graph_signature
         require_supported(self._graph)
         self._placeholders = dict(
