@@ -38,6 +38,12 @@ def test_what_the_page_calls_right(opinfo, name):
     assert verdict.outcome == "right", verdict.detail
 
 
+@pytest.mark.parametrize("name", ["take", "bucketize"])
+def test_a_decomposition_that_fails_is_a_refusal_by_name(opinfo, name):
+    verdict = opinfo.verdict_on(name)
+    assert verdict.outcome == "refused" and f"cannot decompose aten.{name}" in verdict.detail
+
+
 @pytest.mark.parametrize("name", TYPED)
 def test_other_dtypes(opinfo, name):
     dtypes = (torch.bfloat16, torch.int64, torch.uint8, torch.bool)

@@ -151,7 +151,7 @@ uninitialised result, only the shape and dtype are compared.
 | Outcome | Entries, of {len(OPERATORS)} |
 |---|---|
 | Right | {len(by_outcome["right"])} |
-| Refused, with the operator's name | {len(by_outcome["refused"])} |
+| Refused before anything runs, for the cause listed below | {len(by_outcome["refused"])} |
 | Not traced by `torch.export`, so they never reach the importer | {len(by_outcome["untraced"])} |
 | Not run | {len(OPERATORS) - len(verdicts)} |
 | A wrong value or a crash | {len(by_outcome["wrong"]) + len(by_outcome["crashed"])} |
