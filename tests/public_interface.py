@@ -71,7 +71,9 @@ def current():
 
 def promised(interface):
     """Exports and commands, and of a class's members and constructor those that the manual mentions."""
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    pages = (ROOT / "docs").glob("*.md")
+    # The names in the table of operators are PyTorch's.
+    manual = "".join(page.read_text() for page in pages if page.name != "pytorch-operators.md")
     mentioned, calls = set(re.findall(r"[`.](\w+)", manual)), set(re.findall(r"(\w+)\(", manual))
     kept = {}
     for name, signature in interface.items():
