@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Tests and benchmarks start Python hundreds of times, and without bytecode each start compiles every module.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-long lint bench docs clean
 
 demo: $(VENV)/.base

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from wholeprog.encoding.sass.bits import Memo
-from wholeprog.encoding.sass.codec import complete, decode_word, guard_for, undecodable, words_of
+from itertools import count
+
+from wholeprog.encoding.sass.codec import complete, guard_for, undecodable, words_of
 from wholeprog.encoding.sass.control import CHECKED_MASK, CONTROL_MASK
-from wholeprog.encoding.sass.form import WORD_MASK, Variant
+from wholeprog.encoding.sass.form import WORD_MASK, Codec, Variant
 from wholeprog.encoding.sass.immediates import TargetSlot
 from wholeprog.encoding.sass.instruction import Instruction
-from wholeprog.encoding.sass.operands import CodeOffset, Label
+from wholeprog.encoding.sass.operands import CodeOffset, Immediate, Label
 from wholeprog.encoding.sass.selection import variant_of
 from wholeprog.encoding.sass.slots import Operands
 from wholeprog.encoding.sass.table import InstructionTable, table_of
@@ -73,30 +74,29 @@ def disassemble(code: bytes | bytearray | memoryview, target: str | Target) -> s
     """
     table = table_of(target)
     words = words_of(code)
-    texts: Memo[int, tuple[Variant, str]] = Memo(lambda word: _word_text(word, table))
+    known: dict[int, tuple[Variant, str]] = {}
     lines: list[str] = []
-    branches: dict[int, tuple[Instruction, str, int]] = {}
-    for position, word in enumerate(words):
-        offset = position * INSTRUCTION_BYTES
+    branches: dict[int, tuple[Variant, int]] = {}
+    for offset, word in zip(count(0, INSTRUCTION_BYTES), words):
         try:
-            variant, text = texts[word & _UNSCHEDULED_MASK]
-            lines.append(_line(offset, variant.form.controls.printed[word & CHECKED_MASK], text))
+            if not (found := known.get(unscheduled := word & _UNSCHEDULED_MASK)):
+                variant = table.variant_of_word(word)
+                found = known[unscheduled] = variant, _word_text(word, variant)
+            variant, text = found
+            lines.append(_line(offset, word, variant, text))
         except PlanError as error:
             raise undecodable(word, table, offset, error) from None
-        if role := variant.target_role:
-            branch = decode_word(word, table, offset)
-            destination = branch.operands[role]
-            assert isinstance(destination, CodeOffset)
-            branches[position] = branch, role, destination.offset
+        if variant.target_role:
+            branches[offset] = variant, _destination(word, variant.codecs[variant.target_role], offset)
 
     places = range(0, len(words) * INSTRUCTION_BYTES + 1, INSTRUCTION_BYTES)
-    reached = sorted({place for _, _, place in branches.values() if place in places})
+    reached = sorted({place for _, place in branches.values() if place in places})
     labels = {place: Label(f".L_x_{number}") for number, place in enumerate(reached)}
-    for position, (branch, role, place) in branches.items():
-        offset = position * INSTRUCTION_BYTES
-        named = branch.with_operands(**{role: labels[place]}) if place in labels else branch
-        text = _in_columns(*_guard_and_body(named, table, False, offset))
-        lines[position] = _line(offset, str(branch.control), text)
+    for offset, (variant, place) in branches.items():
+        position = offset // INSTRUCTION_BYTES
+        word = words[position]
+        text = _word_text(word, variant, str(labels.get(place) or _unlabelled(variant, place)))
+        lines[position] = _line(offset, word, variant, text)
     lines.append("")
     for place, label in labels.items():
         position = place // INSTRUCTION_BYTES
@@ -104,23 +104,33 @@ def disassemble(code: bytes | bytearray | memoryview, target: str | Target) -> s
     return "".join(lines)
 
 
-def _word_text(word: int, table: InstructionTable) -> tuple[Variant, str]:
+def _destination(word: int, codec: Codec, offset: int) -> int:
+    distance = codec.decoded[word & codec.mask]
+    assert isinstance(distance, Immediate)
+    return TargetSlot.locate(distance, offset).offset
+
+
+def _unlabelled(variant: Variant, place: int) -> str:
+    """A target outside the code, or nothing where the distance in the word is what gets printed."""
+    slots = variant.form.slots.values()
+    as_distance = any(isinstance(slot, TargetSlot) and slot.prints_distance for slot in slots)
+    return "" if as_distance else str(CodeOffset(place))
+
+
+def _word_text(word: int, variant: Variant, destination: str = "") -> str:
     """What `_guard_and_body` would give, straight from the memos and without an Instruction."""
-    variant = table.variant_of_word(word)
-    variant.form.check_signs(word)
-    codecs, mnemonic = variant.codecs, variant.mnemonic
-    if variant.form.alias:
+    form, codecs, mnemonic = variant.form, variant.codecs, variant.mnemonic
+    form.check_signs(word)
+    if form.alias:
         mnemonic = _mnemonic(
             variant, {role: codec.decoded[word & codec.mask] for role, codec in codecs.items()}
         )
-    body = _body(variant, mnemonic, [codec.printed[word & codec.mask] for codec in codecs.values()], False)
+    texts = [codec.printed[word & codec.mask] for codec in codecs.values()]
+    if destination and variant.target_role:
+        texts[variant.roles.index(variant.target_role)] = destination
     guard = variant.guard.printed[word & variant.guard.mask]
-    return variant, _in_columns(guard and f"@{guard}", body)
+    return f"{(guard and '@' + guard).rjust(_GUARD_COLUMNS)} {_body(variant, mnemonic, texts, False)}"
 
 
-def _in_columns(guard: str, body: str) -> str:
-    return f"{guard.rjust(_GUARD_COLUMNS)} {body}"
-
-
-def _line(offset: int, control: str, text: str) -> str:
-    return f"    /*{offset:04x}*/ {control} {text} ;\n"
+def _line(offset: int, word: int, variant: Variant, text: str) -> str:
+    return f"    /*{offset:04x}*/ {variant.form.controls.printed[word & CHECKED_MASK]} {text} ;\n"
