@@ -85,7 +85,7 @@ def test_libraries_that_cannot_be_served_are_named(run, library, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("#include <cublas_v2.h>\nint main() {}", "needs cuBLAS"),
+        ("#include <cudnn.h>\nint main() {}", "needs cuDNN"),
         ("int main() { return missing; }", 'identifier "missing"'),
         ("__global__ void lonely() {}", "main"),
     ],

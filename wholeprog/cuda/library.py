@@ -37,9 +37,9 @@ def install(folder: Path) -> None:
     }
     source = "".join(f"#define {name} {value}\n" for name, value in constants.items())
     source += Path(__file__).with_name("libcudart.cpp").read_text()
-    calls = [f"{each.name} {each.arguments.size}" for each in CALLS]
-    key = cache_key(source, *calls, *compiler_versions(), platform.machine(), *platform.libc_ver())
-    (folder / RUNTIME_NAME).write_bytes(cached("cudart-1", key, lambda: _build(source)))
+    headers = "".join((_include_folder() / name).read_text() for name in _HEADERS)
+    source = "\n".join([source, *dict.fromkeys(_exports(headers)), ""])
+    (folder / RUNTIME_NAME).write_bytes(shared_library(RUNTIME_NAME, source))
     (folder / DRIVER_NAME).symlink_to(RUNTIME_NAME)
 
 
@@ -51,7 +51,7 @@ def _exports(headers: str) -> Iterator[str]:
     }
     answered = {each.name: (number, each.arguments.size // 8) for number, each in enumerate(CALLS)}
     for name in sorted({*_DECLARED.findall(headers), *(name for _, name in renamed), *answered} - _NATIVE):
-        for symbol in {name, name + suffixes.get(name, "")}:
+        for symbol in sorted({name, name + suffixes.get(name, "")}):
             if name in answered:
                 number, words = answered[name]
                 yield f"FORWARD({symbol}, {name}, {number}, {server.PER_THREAD * (symbol != name)}, {words})"
@@ -59,13 +59,21 @@ def _exports(headers: str) -> Iterator[str]:
                 yield f"#undef {symbol}\nREFUSE({symbol})"
 
 
-def _build(source: str) -> bytes:
-    include = Path(find_nvidia_header_directory("cudart"))
-    headers = "".join((include / name).read_text() for name in _HEADERS)
+def _include_folder() -> Path:
+    return Path(find_nvidia_header_directory("cudart"))
+
+
+def shared_library(name: str, source: str) -> bytes:
+    """Built once and cached. As in NVIDIA's libraries, each symbol's version is the library's name."""
+    key = cache_key(name, source, *compiler_versions(), platform.machine(), *platform.libc_ver())
+    return cached("cudart-1", key, lambda: _build(name, source))
+
+
+def _build(name: str, source: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="wholeprog-") as folder:
-        Path(folder, "library.cpp").write_text("\n".join([source, *dict.fromkeys(_exports(headers)), ""]))
-        options = ["-std=c++17", "-w", "-shared", "-fPIC", "-pthread", f"-I{include}"]
-        linking = [f"-Wl,-soname,{RUNTIME_NAME},--default-symver", "-ldl"]
+        Path(folder, "library.cpp").write_text(source)
+        options = ["-std=c++17", "-w", "-shared", "-fPIC", "-pthread", f"-I{_include_folder()}"]
+        linking = [f"-Wl,-soname,{name},--default-symver", "-ldl"]
         run_host_compiler([*options, "library.cpp", *linking, "-o", "library"], Path(folder))
         return Path(folder, "library").read_bytes()
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from wholeprog.compiler.sources import printable
 from wholeprog.cuda import library, programs
 from wholeprog.cuda.context import Settings
 from wholeprog.cuda.recording.planning import checked_image
@@ -36,19 +37,22 @@ def execute(path: Path, arguments: Sequence[str], settings: Settings, options: s
         raise FileError(f"cannot write {str(settings.record)!r}: it must be a file in a writable folder")
     with tempfile.TemporaryDirectory(prefix="wholeprog-") as name:
         folder = Path(name)
-        program = None if is_source else programs.locate(path)
+        program = None if is_source else programs.locate(path, folder)
         library.install(folder)
         program = program or programs.build(path, settings.target, options, folder)
         with closing(Server(settings)) as server:
+            if program.libraries:
+                server.reporter.note(f"{printable(path)} only sets cuBLAS up, so it runs without cuBLAS")
             # The search path serves dlopen, and preloading wins over a path that is built into the program.
-            preloaded = [os.fspath(folder / library.RUNTIME_NAME)] * (not {*name} & {*" :"})
+            ours = [folder / library.RUNTIME_NAME, *program.libraries]
+            preloaded = [] if {*name} & {*" :"} else list(map(os.fspath, ours))
             environment = os.environ | {
                 library.SOCKET_VARIABLE: server.name,
                 "LD_LIBRARY_PATH": _prepended("LD_LIBRARY_PATH", name),
                 "LD_PRELOAD": ":".join([*filter(None, [os.environ.get("LD_PRELOAD")]), *preloaded]),
             }
             words = [os.fspath(path.with_suffix("") if is_source else path), *arguments]
-            status = _run(program, words, environment)
+            status = _run(program.path, words, environment)
             server.reporter.failed |= bool(settings.checks and settings.checks.errors)
             spoiled = status < 0 or server.reporter.failed
             recordings = server.recordings() if settings.record and not spoiled else []
