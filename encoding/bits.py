@@ -13,7 +13,7 @@ from wholeprog.errors import PlanError
 
 
 @dataclass(frozen=True)
-class Field:
+class PackedField:
     """Bits `low` to `low + width - 1` hold a value shifted right by `shift`."""
 
     name: str
@@ -60,7 +60,7 @@ class BitLayout:
         self.struct = construct.ByteSwapped(construct.Bitwise(bits))
         self.fields = _positions(bits)
 
-    def __getitem__(self, name: str) -> Field:
+    def __getitem__(self, name: str) -> PackedField:
         return self.fields[name]
 
     def pack(self, **values: int) -> int:
@@ -75,11 +75,11 @@ class BitLayout:
         return sum(field.mask for field in self.fields.values())
 
 
-def _positions(bits: Any) -> Mapping[str, Field]:
+def _positions(bits: Any) -> Mapping[str, PackedField]:
     fields, low = {}, 0
     for member in reversed(bits.subcons):
         if member.name:
-            fields[member.name] = Field(member.name, low, member.sizeof())
+            fields[member.name] = PackedField(member.name, low, member.sizeof())
         low += member.sizeof()
     return fields
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from wholeprog.encoding.bits import BitLayout, Field
+from wholeprog.encoding.bits import BitLayout, PackedField
 from wholeprog.errors import PlanError
 
 ENTRY = BitLayout(
     8, FETCH=(0, 0), GET=(31, 2), GET_HI=(39, 32), LEVEL=(41, 41), LENGTH=(62, 42), SYNC=(63, 63)
 )
 
-ADDRESS = Field("a segment's address", ENTRY["GET"].low, ENTRY["GET"].width + ENTRY["GET_HI"].width, shift=2)
-SIZE = Field("a segment's size in bytes", ENTRY["LENGTH"].low, ENTRY["LENGTH"].width, shift=2)
+ADDRESS = PackedField(
+    "a segment's address", ENTRY["GET"].low, ENTRY["GET"].width + ENTRY["GET_HI"].width, shift=2
+)
+SIZE = PackedField("a segment's size in bytes", ENTRY["LENGTH"].low, ENTRY["LENGTH"].width, shift=2)
 MAX_SEGMENT_BYTES = SIZE.decode(SIZE.mask)
 
 

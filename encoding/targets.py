@@ -104,6 +104,7 @@ class Target(str):
         sm: the number that NVIDIA's compilers know it by.
         chip: the card whose published figures stand for the target. `wholeprog.figures` must have them.
         isa: the target whose instruction encodings this one shares.
+        extended_isa: its own instruction set, where that adds forms to those of `isa`.
         runs: the SM numbers of the cubins that it runs.
         spa_version: as sent with SET_SPA_VERSION, and as the kernel driver reports the SM version.
         other_sm_versions: what else the driver's headers say that it may report.
@@ -141,6 +142,7 @@ class Target(str):
     host_wait: str
     shared_base: int
     bank0: Bank0
+    extended_isa: str | None = None
     other_sm_versions: tuple[int, ...] = ()
     integrated: bool = False
     float8: bool = False
@@ -208,6 +210,7 @@ SM89 = replace(
     name="sm_89",
     sm=89,
     chip="AD102 (RTX 4090)",
+    extended_isa="sm_89",
     runs=(89, 86, 80),
     compute_class=0xC9C0,
     spa_version=0x0809,

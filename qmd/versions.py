@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 
-from wholeprog.encoding.bits import BitLayout, Field
+from wholeprog.encoding.bits import BitLayout, PackedField
 from wholeprog.encoding.targets import Target, round_up
 
 QMD_ALIGNMENT = 256
@@ -108,7 +108,7 @@ class QmdVersion:
 
     major: int
     layout: BitLayout
-    quantities: Mapping[str, Field]
+    quantities: Mapping[str, PackedField]
     constants: Mapping[str, int]
 
     @property
@@ -120,7 +120,7 @@ class QmdVersion:
         """Bytes from one QMD of a table to the next."""
         return round_up(self.size, QMD_ALIGNMENT)
 
-    def __getitem__(self, quantity: str) -> Field:
+    def __getitem__(self, quantity: str) -> PackedField:
         return self.quantities[quantity]
 
 
@@ -139,9 +139,9 @@ def _version(major: int) -> QmdVersion:
     return QmdVersion(major, layout, quantities, _CONSTANTS[major])
 
 
-def _joined(layout: BitLayout, spelling: str) -> Field:
+def _joined(layout: BitLayout, spelling: str) -> PackedField:
     names, _, shift = spelling.partition(">>")
     parts = [layout[name] for name in names.split("+")]
     width = sum(part.width for part in parts)
     assert parts[0].low + width == parts[-1].low + parts[-1].width, f"{names} are not neighbours"
-    return Field(parts[0].name, parts[0].low, width, int(shift or 0))
+    return PackedField(parts[0].name, parts[0].low, width, int(shift or 0))

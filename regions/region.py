@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+from wholeprog.encoding.sass.isa import can_lower
 from wholeprog.encoding.targets import (
     INSTRUCTION_BYTES,
     MAX_BARRIERS,
@@ -64,7 +65,7 @@ class ImageRegion:
         built_for = self.kernel.target
         if built_for.sm not in target.runs:
             way_out = f"build it for {target}"
-            if built_for.isa == SM86.isa and target.isa == SM121.isa:
+            if can_lower(built_for, target):
                 way_out += f', or lower it with module.lower("{target}") or `wholeprog lower`'
             raise PlanError(f"region {self.identity!r} holds {built_for} code in an {target} plan; {way_out}")
         return self.kernel
@@ -98,7 +99,7 @@ class ProgramRegion:
         return self.program.image(SM86)
 
     def realized(self, target: Target) -> KernelImage:
-        if self.sm121 is None or target.isa != SM121.isa:
+        if self.sm121 is None or not can_lower(SM86, target):
             return self.program.image(target)
         if isinstance(self.sm121, Refusal | str):
             raise PlanError(f"region {self.identity!r} has no {target} code: {self.sm121}")

@@ -57,4 +57,8 @@ ISAS = {
 
 def find_isa(target: str | Target) -> Isa:
     found = find_target(target)
-    return ISAS.get(found.name) or ISAS[found.isa]
+    return ISAS[found.extended_isa or found.isa]
+
+
+def can_lower(source: Target, target: Target) -> bool:
+    return find_isa(target).lowered_from == source.isa

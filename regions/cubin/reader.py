@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from wholeprog.encoding import targets
+from wholeprog.encoding.sass.isa import can_lower
 from wholeprog.encoding.targets import TARGETS, Target, find_target
 from wholeprog.errors import PlanError
 from wholeprog.regions.cubin.attributes import COMPAT_ACCELERATOR_TARGET, Attribute, Records
@@ -112,7 +113,7 @@ def other_target(built: list[Architecture], target: Target) -> PlanError:
     message = (
         f"the code is for {' and '.join(map(str, built))}, which {target} does not run: build it for {target}"
     )
-    if target.isa == targets.SM121.isa and any(each.runs_on(targets.SM86) for each in built):
+    if can_lower(targets.SM86, target) and any(each.runs_on(targets.SM86) for each in built):
         message += f', or translate it with module.lower("{target}")'
     return PlanError(message)
 

@@ -168,9 +168,9 @@ class Constants:
         """The parameters move as one, and the header's words apart: an index must be into the parameters."""
         if constant.bank != 0:
             return constant
-        # A loop that counts down seems to start just below its array, among the words that only we read.
-        last_word = max(offset for offset in self._header if offset < self._old.printf_ring)
-        if constant.offset + constant_term(self._out.source, self._out.index, index) <= last_word:
+        # `array[n - 1]` seems to start just below its array, among words that compiled code never reads.
+        start = constant.offset + constant_term(self._out.source, self._out.index, index)
+        if start < _compiled_header_end(self._out.source.target):
             raise Unsound(
                 "bank 0",
                 f"{index} may point into the header of bank 0, whose words lie in another order on "
@@ -263,6 +263,12 @@ def _header_words(old: Target, new: Target) -> dict[int, int]:
         for name, offset in byte_offsets(layout).items()
         for step in range(0, sizes[name], WORD)
     }
+
+
+@cache
+def _compiled_header_end(target: Target) -> int:
+    """Where the last word of the header that compiled code reads ends. wholeprog's own words follow it."""
+    return max(offset for offset in _header_words(target, target) if offset < target.bank0.printf_ring) + WORD
 
 
 def _bank_sizes(program: TypedCode) -> Counter[int]:

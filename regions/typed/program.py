@@ -7,7 +7,7 @@ from functools import cached_property
 
 from wholeprog.encoding.sass import decode_all
 from wholeprog.encoding.sass.flow import control_flow
-from wholeprog.encoding.sass.isa import find_isa
+from wholeprog.encoding.sass.isa import can_lower
 from wholeprog.encoding.targets import Target, find_target
 from wholeprog.errors import PlanError
 from wholeprog.regions.kernel import KernelImage
@@ -28,7 +28,7 @@ class Program(TypedCode):
         if target.name not in self._images:
             if self.target.sm in target.runs:
                 image = replace(self.checked().encoded(), target=target)
-            elif find_isa(target).lowered_from == self.target.isa:
+            elif can_lower(self.target, target):
                 image = self._lowered(target)
             else:
                 raise PlanError(

@@ -46,6 +46,11 @@ CASES = {
         "LDC R4, c[0x0][R4]\nIADD3 R0, R0, R4, RZ",
         THREADS,
     ),
+    "an index counts from one, so its base is below the parameters": (
+        "LOP3.LUT R4, R0, 0x4, RZ, 0xfc, !PT\nLOP3.LUT R4, R4, 0x4, RZ, 0xc0, !PT\n"
+        "LDC R4, c[0x0][R4+0x15c]\nMOV R5, c[0x0][0x160]\nIADD3 R0, R0, R4, -R5",
+        THREADS,
+    ),
     "the header is read through a known index": ("MOV R4, 0x8\nLDC R0, c[0x0][R4+0x4]", [1] * 64),
     "a generic pointer is made from a window read through an index": (
         "STS [R8], R8\nMOV R4, 0x18\nLDC.64 R4, c[0x0][R4]\nIADD3 R4, R4, R8, RZ\nLD.E R0, desc[UR4][R4.64]",
@@ -132,6 +137,7 @@ def test_every_sm86_opcode_has_a_rule():
 REFUSED = [
     ("bank 0", "MOV R0, c[0x0][0x12c]", "no known place"),
     ("bank 0", "LDC R0, c[0x0][R8]", "R8 may point into the header"),
+    ("bank 0", "LDC R0, c[0x0][R8+0x124]", "R8 may point into the header"),
     ("bank 0", "LDC.IL R0, c[0x0][R8]", "chooses the bank"),
     ("bank 0", "LDC.U8 R0, c[0x0][0x41]", "part of a word"),
     ("code address", "LEPC R2", "reads the program counter"),

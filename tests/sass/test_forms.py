@@ -23,6 +23,7 @@ from wholeprog.encoding.sass.codec import code_of
 from wholeprog.encoding.sass.control import CONTROL_MASK
 from wholeprog.encoding.sass.isa import EVERY_ISA
 from wholeprog.encoding.sass.refused import REFUSED
+from wholeprog.encoding.targets import TARGETS
 
 
 def random_program(target, seed, rounds):
@@ -143,3 +144,8 @@ def test_refused_opcodes_have_the_names_that_nvdisasm_gives_them():
                 with pytest.raises(PlanError, match=f"{name} is not supported"):
                     decode(word, target)
     assert set(expected.values()) == named
+
+
+def test_a_target_has_the_forms_that_its_row_names(monkeypatch):
+    monkeypatch.setitem(TARGETS, "made_up", replace(TARGETS["sm_89"], name="made_up"))
+    assert forms("made_up") == forms("sm_89") != forms("sm_86")

@@ -49,7 +49,7 @@ _LINKED_ALREADY = ("-lcudart", "-lcuda", "-lcublas", "-lcublasLt")
 
 
 @dataclass(frozen=True)
-class Executable:
+class ServedProgram:
     """A program that exec can serve, and the libraries of ours that it needs besides the runtime."""
 
     path: Path
@@ -64,7 +64,7 @@ def _needs_closed_library(name: str, library: str, used: str = "") -> FileError:
     )
 
 
-def build(path: Path, target: Target, options: str | None, folder: Path) -> Executable:
+def build(path: Path, target: Target, options: str | None, folder: Path) -> ServedProgram:
     """Compile a .cu file, with line tables for reports, and link it to the library in `folder`."""
     name, given = printable(path), parse_options(options)
     text = decode(read_file(path), name)
@@ -95,10 +95,10 @@ def build(path: Path, target: Target, options: str | None, folder: Path) -> Exec
         if needed := _NEEDS_CLOSED.search(str(error)):
             raise _needs_closed_library(name, next(filter(None, needed.groups()))) from None
         raise CompileError(f"building {name} for {target} failed:\n{error}") from None
-    return Executable(program, ours)
+    return ServedProgram(program, ours)
 
 
-def locate(path: Path, folder: Path) -> Executable:
+def locate(path: Path, folder: Path) -> ServedProgram:
     """A program in the current folder or on PATH. A script is fine: whatever it starts is served."""
     name = printable(path)
     found = path if path.exists() else Path(shutil.which(path) or path)
@@ -112,7 +112,7 @@ def locate(path: Path, folder: Path) -> Executable:
         raise FileError(f"cannot run {name!r}: {error.strerror}") from None
     except ELFError as error:
         raise FileError(f"{name} is truncated or damaged: {error}") from None
-    return Executable(found.absolute(), libraries)
+    return ServedProgram(found.absolute(), libraries)
 
 
 def _libraries_for(name: str, elf: ELFFile, folder: Path) -> tuple[Path, ...]:

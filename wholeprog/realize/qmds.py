@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from wholeprog.encoding.bits import Field
+from wholeprog.encoding.bits import PackedField
 from wholeprog.encoding.targets import block_shared_bytes, local_bytes_per_thread
 from wholeprog.image.recipe import Edit, Frames, Recipe, Shift, delta
 from wholeprog.image.sites import Bytes, Dims, Offsets, Sites, Words, folded
@@ -21,7 +21,7 @@ from wholeprog.realize.outline import Loop, Stream, grouped
 from wholeprog.realize.placed import Placed
 
 
-def _place(field: Field) -> tuple[int, int]:
+def _place(field: PackedField) -> tuple[int, int]:
     """The byte offset and width of the word that starts with a field."""
     assert field.low % 8 == 0, f"{field.name} does not start a byte"
     return field.low // 8, next(size for size in (2, 4, 8) if field.width <= 8 * size)
@@ -65,7 +65,7 @@ class QmdRecords:
             changes[byte] += (values[name] - self._version.constants.get(name, 0)) << bit
         return dict(sorted(changes.items()))
 
-    def _column(self, table: Bytes, field: Field) -> Words:
+    def _column(self, table: Bytes, field: PackedField) -> Words:
         offset, size = _place(field)
         return Sites.at(offset, (len(table) // self._slot, self._slot)).words(table, size)
 
@@ -123,7 +123,7 @@ class QmdRecords:
 
         return self._stream.recipe(self.records, edits).edited(list(self._exceptions()))
 
-    def _run(self, field: Field, first: int, stop: int) -> Sites:
+    def _run(self, field: PackedField, first: int, stop: int) -> Sites:
         return Sites.at(first * self._slot + _place(field)[0], (stop - first, self._slot))
 
     def _at(self, ordinals: Offsets, offset: int, dims: Dims) -> Iterator[Sites]:
@@ -170,7 +170,7 @@ class QmdRecords:
             yield from (Shift(sites.moved(byte), 1, sign * amount) for byte, amount in changes.items())
 
     def anchored_sites(self) -> Iterator[AnchoredSites]:
-        def anchored(sites: Sites, field: Field, anchor: int) -> AnchoredSites:
+        def anchored(sites: Sites, field: PackedField, anchor: int) -> AnchoredSites:
             return AnchoredSites(TableName.QMD, sites, _place(field)[1], anchor, field.shift)
 
         kept, count = self._geometry.kept_launches, self._launches.count

@@ -45,6 +45,10 @@ def _is_relied_on(effects: Effects, description: Description) -> bool:
     return not effects.anything and (effects.promised or description.dispatch == "graph")
 
 
+def _temporaries_of(effects: Effects | None) -> set[int]:
+    return {each.temporary for each in effects.accesses} - {NOT_TEMPORARY} if effects else set()
+
+
 class ProgramWatch:
     """What is remembered of one program from submission to submission.
 
@@ -86,8 +90,9 @@ class _Run:
 
     def starting(self, device: CheckedDevice, ordinal: int) -> None:
         description, lifetimes = self.namer.description, self.program.lifetimes
-        effects = description.effects_of(ordinal) if description.temporaries else None
-        for number in {each.temporary for each in effects.accesses} - {NOT_TEMPORARY} if effects else ():
+        if not description.temporaries:
+            return
+        for number in _temporaries_of(description.effects_of(ordinal)):
             temporary = description.temporaries[number]
             passes = tuple(passes_at(temporary.repeats, ordinal).values())
             last_passes, first_launch, token = lifetimes.get(number, (None, None, None))
@@ -167,7 +172,7 @@ class _Run:
         if temporaries:
             base = self._base(temporaries[0].storage)
             shared = base, base + self.namer.description.storages[temporaries[0].storage].size
-            for number in {each.temporary for each in effects.accesses} - {NOT_TEMPORARY} if effects else ():
+            for number in _temporaries_of(effects):
                 owned[number] = base + temporaries[number].offset, temporaries[number].size
         for start, stop, touch, pc in touched:
             if shared[0] <= start < shared[1]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from wholeprog.simulator.engine.faults import Misuse
-from wholeprog.simulator.engine.state import WARPS_AT, Block, Launch, Record, Stop, Warp, Worker
+from wholeprog.simulator.engine.state import WARPS_AT, Block, LaunchState, Record, Stop, Warp, Worker
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import S32, S64, U32, U64, Value
 from wholeprog.simulator.jit.native.structs import advance, fetch_add
@@ -89,7 +89,7 @@ def take_next(worker: Worker) -> tuple[Value, Value]:
     return found, first
 
 
-def position_of(launch: Launch, order: Value) -> list[Value]:
+def position_of(launch: LaunchState, order: Value) -> list[Value]:
     """Where in the grid lies the block before which `order` others start. Clusters start whole, x first."""
     size = launch.cluster_blocks.to(U64)
     cluster, rank, position = order // size, (order % size).to(U32), []

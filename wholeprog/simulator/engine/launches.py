@@ -24,7 +24,7 @@ from wholeprog.simulator.engine.clusters import RANK_SHIFT
 from wholeprog.simulator.engine.faults import Faulted, Kind, faulted
 from wholeprog.simulator.engine.memory import PageTable, Region
 from wholeprog.simulator.engine.program import MAX_CODE_BYTES, DecodedKernel, extended, program_at
-from wholeprog.simulator.engine.state import PENDING_COPIES, WARPS_AT, Copy, Launch, Warp
+from wholeprog.simulator.engine.state import PENDING_COPIES, WARPS_AT, LaunchState, PendingCopy, Warp
 from wholeprog.simulator.jit.ir import WORDS
 from wholeprog.simulator.opcodes.instructions.transfers import TransferQueue
 
@@ -332,7 +332,7 @@ class Loader:
         low_bytes, high_bytes = round_up(low_bytes, 16), round_up(descriptor.local_bytes, 16)
         cluster = descriptor.cluster or (1, 1, 1)
         turn = min(self.watchdog // 8, _POLLING_TURN) if program.polls else self.watchdog // 8
-        launch = Launch.host(
+        launch = LaunchState.host(
             cluster=cluster,
             cluster_blocks=prod(cluster),
             rank_bits=0xFF << RANK_SHIFT if descriptor.cluster else 0,
@@ -362,7 +362,7 @@ class Loader:
         launch.shared_at = WARPS_AT + warps * launch.warp_bytes
         launch.local_at = launch.shared_at + launch.shared_size
         launch.copies_at = launch.local_at + warps * launch.local_bytes
-        launch.bulk_copies_at = launch.copies_at + warps * PENDING_COPIES * Copy.size
+        launch.bulk_copies_at = launch.copies_at + warps * PENDING_COPIES * PendingCopy.size
         launch.checks_at = launch.bulk_copies_at + round_up(TransferQueue.size, WORDS.size)
         checks = clocks.checks_bytes(launch.shared_size, warps * launch.local_bytes)
         launch.slot_bytes = launch.checks_at + checks * bool(self.instrumented)

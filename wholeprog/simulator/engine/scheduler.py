@@ -18,7 +18,7 @@ from wholeprog.simulator.engine.state import (
     UNIFORM_PREDICATES,
     WARP_TURN,
     Block,
-    Launch,
+    LaunchState,
     Progress,
     Reduction,
     Stop,
@@ -48,11 +48,11 @@ def _lowest(count: Value) -> Value:
     return ir.ALL_LANES >> WARP_SIZE - count
 
 
-@ir.routine(U32, Worker, Launch, POINTER, U32, U32, U32, U32)
-def begin(worker: Worker, template: Launch, bank0: Value, bank0_size: Value, *grid: Value) -> Value:
+@ir.routine(U32, Worker, LaunchState, POINTER, U32, U32, U32, U32)
+def begin(worker: Worker, template: LaunchState, bank0: Value, bank0_size: Value, *grid: Value) -> Value:
     """Take up a launch that differs from its template in these, and run its first slice."""
     launch, blocks = worker.launch, ir.constant(U64, 1)
-    copy(launch.pointer, template.pointer, Launch.size)
+    copy(launch.pointer, template.pointer, LaunchState.size)
     launch.banks[0], launch.bank_sizes[0] = bank0, bank0_size
     for axis, extent in enumerate(grid):
         launch.grid[axis] = extent
@@ -67,7 +67,7 @@ def begin(worker: Worker, template: Launch, bank0: Value, bank0_size: Value, *gr
 @ir.routine(None, Worker, Worker)
 def assist(worker: Worker, leader: Worker) -> None:
     """Join in another worker's launch."""
-    copy(worker.launch.pointer, leader.launch.pointer, Launch.size)
+    copy(worker.launch.pointer, leader.launch.pointer, LaunchState.size)
     worker.progress = leader.progress
     _reset(worker)
 
@@ -161,7 +161,7 @@ def start_cluster(worker: Worker, first_slot: Value) -> None:
             _start_block(worker, block)
 
 
-def _place_block(launch: Launch, block: Block, position: list[Value]) -> None:
+def _place_block(launch: LaunchState, block: Block, position: list[Value]) -> None:
     for axis, each in enumerate(position):
         block.position[axis] = each
     x, y, z = (each.to(U64) for each in position)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 from functools import cache
 
-from wholeprog.encoding.bits import Field as BitField
+from wholeprog.encoding.bits import PackedField
 from wholeprog.encoding.targets import MAX_GRID
 from wholeprog.qmd.versions import QmdVersion
 from wholeprog.simulator.engine import counters, scheduler
@@ -17,7 +17,7 @@ from wholeprog.simulator.engine.counters import ClockState, ModelledClock
 from wholeprog.simulator.engine.execution import TOLERATED_MISSES, Core, Host
 from wholeprog.simulator.engine.launches import BANK_ALIGNMENT, Scheduled, Template, template_mask
 from wholeprog.simulator.engine.memory import host_address, reserve
-from wholeprog.simulator.engine.state import Launch, Stop, Worker
+from wholeprog.simulator.engine.state import LaunchState, Stop, Worker
 from wholeprog.simulator.jit import ir
 from wholeprog.simulator.jit.ir import POINTER, U8, U32, U64, Value
 from wholeprog.simulator.jit.native.linker import entry_point
@@ -35,7 +35,7 @@ class KnownTemplate(Struct):
     """A template, and the bits of a QMD that choose it."""
 
     key = Array(U8, _MOST_QMD_BYTES)
-    launch = Link(lambda: Launch)
+    launch = Link(lambda: LaunchState)
     epoch = Field(U64)
     bank0_size = Field(U64)
     bank0_needed = Field(U64)
@@ -137,7 +137,7 @@ def _place_of(series: Series, key: Value) -> KnownTemplate:
     return series.templates[ir.reduce("add", (key ^ (key >> 16)) * factors) >> (32 - _PLACE_BITS)]
 
 
-def _decode(qmd: Value, field: BitField) -> Value:
+def _decode(qmd: Value, field: PackedField) -> Value:
     byte, bit = divmod(field.low, 8)
     return ((ir.load(qmd + byte, U64) >> bit) & ((1 << field.width) - 1)) << field.shift
 

@@ -162,7 +162,7 @@ class Record(Struct):
     fields = Array(U32, OPERAND_FIELDS)
 
 
-class Copy(Struct):
+class PendingCopy(Struct):
     """An asynchronous copy that has read global memory and not yet written shared memory."""
 
     words = Array(WORDS, 4)
@@ -247,7 +247,7 @@ class Warp(Struct):
     registers = Array(WORDS, 0)  # as many as the QMD grants
 
 
-class Launch(Struct):
+class LaunchState(Struct):
     """What a QMD and the channel's state ask for. The `_at` fields are offsets in a block's slot."""
 
     records = Link(lambda: Record)
@@ -374,7 +374,7 @@ class Worker(Struct):
     serial = Field(U32)
     ordered_before = Field(U32)
     chain_start = Field(U32)
-    launch = Embedded(Launch)
+    launch = Embedded(LaunchState)
     fault = Embedded(Fault)
     tally = Embedded(Tally)
     own_progress = Embedded(Progress)

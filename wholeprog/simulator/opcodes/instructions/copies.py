@@ -12,7 +12,7 @@ from wholeprog.encoding.targets import WARP_SIZE
 from wholeprog.simulator.checks import races
 from wholeprog.simulator.engine.state import (
     PENDING_COPIES,
-    Copy,
+    PendingCopy,
     Record,
     Space,
     Stop,
@@ -32,8 +32,8 @@ from wholeprog.simulator.opcodes.instructions.transfers import land_groups
 _SIZES = (4, 8, 16)
 
 
-def _copy_at(worker: Worker, warp: Warp, number: Value) -> Copy:
-    return Copy(warp.block.pointer + worker.launch.copies_at)[
+def _copy_at(worker: Worker, warp: Warp, number: Value) -> PendingCopy:
+    return PendingCopy(warp.block.pointer + worker.launch.copies_at)[
         warp.index * PENDING_COPIES + number % PENDING_COPIES
     ]
 
@@ -122,7 +122,7 @@ def _check_destinations(
 
 
 def _read_bytes(
-    warp: Warp, worker: Worker, record: Record, copy: Copy, lanes: Value, starts: Value, lengths: Value
+    warp: Warp, worker: Worker, record: Record, copy: PendingCopy, lanes: Value, starts: Value, lengths: Value
 ) -> None:
     load, loaded = access.mover(Move(Space.GLOBAL, Touch.LOAD, 1)), ir.scratch(WORDS.size)
     for byte in ir.counting(max(_SIZES) - 1):
