@@ -12,7 +12,7 @@ from wholeprog.cuda.abi import Status
 
 CORRECT = (
     "device", "launches", "copies", "host_memory", "symbols", "library", "asynchrony", "threads",
-    "captured_graph", "built_graph", "ordered",
+    "edited_graph", "nested_graph", "no_peers", "captured_graph", "built_graph", "ordered",
 )  # fmt: skip
 
 
@@ -41,6 +41,14 @@ def test_the_driver_shim_serves_the_same_programs(run, install):  # noqa: F811
     assert done.status == 1 and "Assertion `value < 5` failed" in done.err
     assert run("--device", "nvidia", "--record", "out.wplan", "recorded.cu", "everything").status == 0
     driver.assert_clean()
+
+
+def test_a_graph_is_drawn(run):
+    assert run("runtime.cu", "edited_graph").status == 0
+    drawing = Path("graph.dot").read_text()
+    labels = re.findall(r'label="(.*)"', drawing)
+    assert labels == ["Memset", "Memcpy", "Memcpy", "Host", "EventRecord", "rotate<<<(4, 1, 1), (1, 1, 1)>>>"]
+    assert drawing.startswith("digraph") and drawing.count("->") == 5
 
 
 def test_error_codes_are_nvidias():

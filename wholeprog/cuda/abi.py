@@ -35,6 +35,7 @@ class Status(IntEnum):
     NoKernelImageForDevice = 209
     UnsupportedLimit = 215
     FileNotFound = 301
+    OperatingSystem = 304
     InvalidResourceHandle = 400
     IllegalState = 401
     SymbolNotFound = 500
@@ -118,6 +119,16 @@ class CopyParameters(Structure):
     )
 
 
+class PeerCopyParameters(Structure):
+    _fields_ = (
+        *CopyParameters._fields_[:3],
+        ("source_device", c_int),
+        *CopyParameters._fields_[3:6],
+        ("destination_device", c_int),
+        ("extent", Extent),
+    )
+
+
 class FillParameters(Structure):
     _fields_ = (
         *_words("destination", "pitch"),
@@ -142,7 +153,11 @@ class KernelParameters(Structure):
 
 
 class AllocationParameters(Structure):
-    _fields_ = (("pool", c_uint64 * 11), *_words("accesses", "access_count", "size", "pointer"))
+    _fields_ = (
+        *_integers("allocation_type", "handle_types", "location_type", "device"),
+        ("rest_of_pool", c_uint64 * 9),
+        *_words("accesses", "access_count", "size", "pointer"),
+    )
 
 
 class LaunchConfiguration(Structure):

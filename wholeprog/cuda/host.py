@@ -120,6 +120,10 @@ class HostProcess:
             data += self.read(address + len(data), mmap.PAGESIZE - (address + len(data)) % mmap.PAGESIZE)
         return data.partition(b"\0")[0].decode(errors="replace")
 
+    def path(self, address: int) -> Path:
+        """A file's name, which may be relative to the program's own folder."""
+        return Path(f"/proc/{self.pid}/cwd", self.text(address))
+
     def place(self, thread: socket.socket, data: bytes) -> int:
         """Copy bytes onto the program's heap."""
         address = run_on(thread, self.greeting.malloc, len(data) or 1)

@@ -99,6 +99,10 @@ class LoadedModule:
             self._write(section, {each.name: block.address for each, block in self.blocks.items()})
         self._allocate = allocate
 
+    @property
+    def symbols(self) -> list[str]:
+        return [*self._kernels, *self._refused]
+
     def __contains__(self, symbol: str) -> bool:
         return symbol in self._kernels or symbol in self._refused
 

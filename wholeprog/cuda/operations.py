@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -26,13 +26,16 @@ class LaunchShape(NamedTuple):
 class QueuedLaunch:
     """A kernel with its arguments, which are the bytes of bank 0 from the first parameter on.
 
-    `function` is the handle by which the program named the kernel.
+    Attributes:
+        function: the handle by which the program named the kernel.
+        attributes: the value of each cudaLaunchAttributeID that the program gave. `shape` has their effect.
     """
 
     origin: Origin
     function: int
     shape: LaunchShape
     arguments: bytes
+    attributes: Mapping[int, bytes]
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +53,11 @@ class Rows:
     depth: int = 1
     pitch: int = 0
     layer_pitch: int = 0
+
+    @property
+    def address(self) -> int:
+        """Of the first byte, as the program knows it."""
+        return self.start + ((self.block.host_address or self.block.address) if self.block else 0)
 
     @property
     def size(self) -> int:
@@ -78,11 +86,19 @@ class Rows:
 
 @dataclass(slots=True, eq=False)
 class QueuedCopy:
-    """A copy. `staged` holds a pageable source's bytes, which the program may change after the call."""
+    """A copy.
+
+    Attributes:
+        kind: its cudaMemcpyKind.
+        box: the cudaMemcpy3DParms that it was made from, if any, for a graph's node to give back.
+        staged: a pageable source's bytes, which the program may change after the call.
+    """
 
     origin: Origin
     source: Rows
     destination: Rows
+    kind: int
+    box: bytes | None = None
     staged: bytearray | None = None
 
 

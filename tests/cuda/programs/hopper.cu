@@ -59,6 +59,25 @@ SCENE(clusters) {
   cudaLaunchConfig_t configuration = {4, 1, 0, 0, &attribute, 1};
   OK(cudaLaunchKernelEx(&configuration, from_neighbour, out));
   EXPECT(fetch(out) == 10 && fetch(out + 3) == 20);
+
+  // A node that is given new parameters still runs in clusters.
+  cudaGraph_t graph;
+  cudaGraphExec_t executable;
+  cudaGraphNode_t node;
+  cudaKernelNodeParams launch;
+  size_t count = 1;
+  OK(cudaStreamBeginCapture(configuration.stream = new_stream(), cudaStreamCaptureModeGlobal));
+  OK(cudaLaunchKernelEx(&configuration, from_neighbour, (int *)nullptr));
+  OK(cudaStreamEndCapture(configuration.stream, &graph));
+  OK(cudaGraphGetNodes(graph, &node, &count));
+  OK(cudaGraphInstantiate(&executable, graph));
+  OK(cudaGraphKernelNodeGetParams(node, &launch));
+  *(int **)launch.kernelParams[0] = out;
+  OK(cudaGraphExecKernelNodeSetParams(executable, node, &launch));
+  OK(cudaMemset(out, 0, 16));
+  OK(cudaGraphLaunch(executable, 0));
+  EXPECT(fetch(out) == 10 && fetch(out + 3) == 20);
+
   configuration.gridDim = 3;
   FAILS(cudaLaunchKernelEx(&configuration, from_neighbour, out), cudaErrorInvalidClusterSize);
 }

@@ -215,6 +215,11 @@ SCENE(library) {
   OK(cudaLibraryLoadData(&library, ptx, nullptr, nullptr, 0, nullptr, nullptr, 0));
   FAILS(cudaLibraryGetKernel(&kernel, library, "absent"), cudaErrorSymbolNotFound);
   OK(cudaLibraryGetKernel(&kernel, library, "next"));
+  cudaKernel_t listed[2] = {};
+  unsigned count;
+  OK(cudaLibraryGetKernelCount(&count, library));
+  OK(cudaLibraryEnumerateKernels(listed, 2, library));
+  EXPECT(count == 1 && listed[0] == kernel && !listed[1]);
   OK(cudaLaunchKernel((void *)kernel, 1, 1, nullptr));
   OK(cudaLibraryGetGlobal((void **)&word, nullptr, library, "word"));
   EXPECT(fetch(word) == 42);
@@ -341,6 +346,130 @@ SCENE(built_graph) {
   OK(cudaGraphLaunch(executable, 0));
   OK(cudaDeviceSynchronize());
   EXPECT(result == 12);
+}
+
+// Nodes that were captured are read, changed and read again, as a program does that reuses one graph.
+SCENE(edited_graph) {
+  int *x = device_array(64), *y = device_array(64), results[2] = {}, factor = 9;
+  cudaStream_t stream = new_stream();
+  cudaEvent_t first = recorded(stream), second = recorded(stream), event;
+  cudaGraph_t graph, owner;
+  OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+  OK(cudaMemsetAsync(x, 1, 256, stream));
+  OK(cudaMemcpyAsync(results, x + 3, 4, cudaMemcpyDeviceToHost, stream));
+  OK(cudaMemcpyToSymbolAsync(factors, &factor, 4, 0, cudaMemcpyHostToDevice, stream));
+  OK(cudaLaunchHostFunc(stream, [](void *value) { *(int *)value += 1; }, results));
+  OK(cudaEventRecordWithFlags(first, stream, cudaEventRecordExternal));
+  void *pointer[] = {&y};
+  OK(cudaLaunchCooperativeKernel((void *)rotate, 2, 1, pointer, 0, stream));
+  OK(cudaStreamEndCapture(stream, &graph));
+  cudaGraphNode_t nodes[6];
+  size_t count = 6;
+  OK(cudaGraphGetNodes(graph, nodes, &count));
+  OK(cudaGraphNodeGetContainingGraph(nodes[5], &owner));
+  EXPECT(count == 6 && owner == graph);
+
+  cudaMemsetParams fill;
+  FAILS(cudaGraphMemsetNodeGetParams(nodes[1], &fill), cudaErrorInvalidValue);
+  OK(cudaGraphMemsetNodeGetParams(nodes[0], &fill));
+  EXPECT(fill.dst == x && fill.value == 1 && fill.elementSize * fill.width == 256 && fill.height == 1);
+  fill.value = 2;
+  OK(cudaGraphMemsetNodeSetParams(nodes[0], &fill));
+  cudaMemcpy3DParms copy;
+  OK(cudaGraphMemcpyNodeGetParams(nodes[1], &copy));
+  EXPECT(copy.srcPtr.ptr == x + 3 && copy.dstPtr.ptr == results && copy.kind == cudaMemcpyDeviceToHost);
+  copy.dstPos.x = 4, copy.dstPtr.pitch = 8;
+  OK(cudaGraphMemcpyNodeSetParams(nodes[1], &copy));
+  OK(cudaGraphMemcpyNodeGetParams(nodes[1], &copy));
+  EXPECT(copy.dstPtr.ptr == results && copy.dstPos.x == 4);
+  cudaHostNodeParams host;
+  OK(cudaGraphHostNodeGetParams(nodes[3], &host));
+  host.userData = (int *)host.userData + 1;
+  OK(cudaGraphHostNodeSetParams(nodes[3], &host));
+  OK(cudaGraphEventRecordNodeSetEvent(nodes[4], second));
+  OK(cudaGraphEventRecordNodeGetEvent(nodes[4], &event));
+  EXPECT(event == second);
+
+  // New parameters leave the launch cooperative, and so does a hint.
+  cudaKernelNodeParams launch;
+  cudaKernelNodeAttrValue value = {};
+  OK(cudaGraphKernelNodeGetParams(nodes[5], &launch));
+  launch.gridDim = 4;
+  OK(cudaGraphKernelNodeSetParams(nodes[5], &launch));
+  value.priority = -2;
+  OK(cudaGraphKernelNodeSetAttribute(nodes[5], cudaLaunchAttributePriority, &value));
+  OK(cudaGraphKernelNodeGetAttribute(nodes[5], cudaLaunchAttributeCooperative, &value));
+  EXPECT(value.cooperative == 1);
+  OK(cudaGraphKernelNodeGetAttribute(nodes[5], cudaLaunchAttributePriority, &value));
+  EXPECT(value.priority == -2);
+
+  cudaGraphExec_t executable;
+  OK(cudaGraphInstantiate(&executable, graph));
+  OK(cudaGraphExecMemcpyNodeSetParamsToSymbol(executable, nodes[2], factors, &factor, 4, 8, cudaMemcpyDefault));
+  OK(cudaGraphLaunch(executable, stream));
+  OK(cudaDeviceSynchronize());
+  int stored[4];
+  OK(cudaMemcpyFromSymbol(stored, factors, sizeof stored));
+  EXPECT(results[0] == 0 && results[1] == 0x02020203 && stored[0] == 1 && stored[2] == 9);
+  EXPECT(fetch(y + 4) == 1 && fetch(y + 7) == 0);
+  OK(cudaGraphDebugDotPrint(graph, "graph.dot", 0));
+  FAILS(cudaGraphDebugDotPrint(graph, "no folder/graph.dot", 0), cudaErrorOperatingSystem);
+}
+
+SCENE(nested_graph) {
+  cudaGraph_t outer, inner[3];
+  cudaGraphNode_t allocation, child, copy, release, node;
+  cudaMemAllocNodeParams wanted = {{cudaMemAllocationTypePinned, cudaMemHandleTypeNone, {cudaMemLocationTypeDevice}}};
+  cudaMemAllocNodeParams told;
+  wanted.bytesize = 4;
+  OK(cudaGraphCreate(&outer, 0));
+  OK(cudaGraphAddMemAllocNode(&allocation, outer, nullptr, 0, &wanted));
+  for (unsigned value = 0; value < 3; ++value) {
+    cudaMemsetParams fill = {wanted.dptr, 0, value, 4, 1, 1};
+    OK(cudaGraphCreate(inner + value, 0));
+    if (value < 2) OK(cudaGraphAddMemsetNode(&node, inner[value], nullptr, 0, &fill));
+  }
+  int result = -1;
+  void *freed;
+  OK(cudaGraphAddChildGraphNode(&child, outer, &allocation, 1, inner[0]));
+  OK(cudaGraphAddMemcpyNode1D(&copy, outer, &child, 1, &result, wanted.dptr, 4, cudaMemcpyDefault));
+  OK(cudaGraphAddMemFreeNode(&release, outer, &copy, 1, wanted.dptr));
+  OK(cudaGraphMemAllocNodeGetParams(allocation, &told));
+  OK(cudaGraphMemFreeNodeGetParams(release, &freed));
+  EXPECT(told.dptr == freed && told.bytesize == 4 && told.poolProps.location.type == cudaMemLocationTypeDevice);
+  cudaGraphExec_t executable;
+  OK(cudaGraphInstantiate(&executable, outer));
+  FAILS(cudaGraphExecChildGraphNodeSetParams(executable, child, inner[2]), cudaErrorInvalidValue);
+  OK(cudaGraphExecChildGraphNodeSetParams(executable, child, inner[1]));
+  OK(cudaGraphLaunch(executable, 0));
+  OK(cudaDeviceSynchronize());
+  EXPECT(result == 1);
+}
+
+// What a program that is written for several devices asks of the only one.
+SCENE(no_peers) {
+  int device = -1, value, *x = device_array(8), *y = device_array(8);
+  char bus[16];
+  OK(cudaDeviceGetPCIBusId(bus, sizeof bus, 0));
+  OK(cudaDeviceGetByPCIBusId(&device, bus));
+  FAILS(cudaDeviceGetByPCIBusId(&value, "0000:41:00.0"), cudaErrorInvalidDevice);
+  OK(cudaSetValidDevices(&device, 1));
+  OK(cudaSetValidDevices(nullptr, 0));
+  FAILS(cudaDeviceEnablePeerAccess(1, 0), cudaErrorInvalidDevice);
+  cudaMemPool_t pool;
+  cudaMemAccessDesc access = {{cudaMemLocationTypeDevice, 0}, cudaMemAccessFlagsProtReadWrite};
+  cudaMemAccessFlags flags;
+  OK(cudaDeviceGetDefaultMemPool(&pool, device));
+  OK(cudaMemPoolSetAccess(pool, &access, 1));
+  OK(cudaMemPoolGetAccess(&flags, pool, &access.location));
+  EXPECT(flags == access.flags);
+  set<<<1, 8>>>(x, 5), set<<<1, 8>>>(y, 0);
+  cudaMemcpy3DPeerParms copy = {};
+  copy.srcPtr = {x, 16, 16, 2}, copy.dstPtr = {y, 16, 16, 2}, copy.dstPos.x = 4, copy.extent = {8, 2, 1};
+  OK(cudaMemcpy3DPeer(&copy));
+  EXPECT(fetch(y + 4) == 0 && fetch(y + 6) == 5 && fetch(y + 7) == 0);
+  copy.dstDevice = 1;
+  FAILS(cudaMemcpy3DPeerAsync(&copy), cudaErrorInvalidDevice);
 }
 
 // Every way in which CUDA orders work, and sharing that needs no order.

@@ -7,6 +7,7 @@ from wholeprog.cuda.api import (
     driver,
     graph_building,
     graph_launching,
+    graph_nodes,
     launches,
     libraries,
     memory,
@@ -17,5 +18,5 @@ from wholeprog.cuda.api.calls import CALLS, ApiCall
 
 __all__ = [
     "CALLS", "ApiCall", "capture", "copies", "devices", "driver", "graph_building", "graph_launching",
-    "launches", "libraries", "memory", "registration", "synchronization",
+    "graph_nodes", "launches", "libraries", "memory", "registration", "synchronization",
 ]  # fmt: skip

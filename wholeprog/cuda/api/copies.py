@@ -9,6 +9,7 @@ from wholeprog.cuda.abi import (
     Extent,
     ExtentBytes,
     FillParameters,
+    PeerCopyParameters,
     PitchedBytes,
     PitchedPointer,
     Position,
@@ -54,6 +55,7 @@ def make_copy(caller: Caller, destination: Rows, source: Rows, kind: int) -> Que
         caller.origin,
         _located(caller, source, on_device=kind in (_DEVICE_TO_HOST, _DEVICE_TO_DEVICE)),
         _located(caller, destination, on_device=kind in (_HOST_TO_DEVICE, _DEVICE_TO_DEVICE)),
+        kind,
     )
 
 
@@ -68,12 +70,28 @@ def _box(pointer: PitchedPointer, position: Position, extent: Extent) -> Rows:
     return Rows(None, start, extent.width, extent.height, extent.depth, pointer.pitch, layer_pitch)
 
 
-def box_copy(caller: Caller, parameters: int) -> QueuedCopy | None:
-    given = caller.host.get(CopyParameters, parameters)
+def _box_copy(caller: Caller, given: CopyParameters) -> QueuedCopy | None:
     if given.source_array or given.destination_array:
         raise unsupported("a copy to or from a cudaArray")
     destination = _box(given.destination, given.destination_position, given.extent)
-    return make_copy(caller, destination, _box(given.source, given.source_position, given.extent), given.kind)
+    copy = make_copy(caller, destination, _box(given.source, given.source_position, given.extent), given.kind)
+    return copy and replace(copy, box=bytes(given))
+
+
+def box_copy(caller: Caller, parameters: int) -> QueuedCopy | None:
+    return _box_copy(caller, caller.host.get(CopyParameters, parameters))
+
+
+def copy_parameters(copy: QueuedCopy) -> bytes:
+    """The cudaMemcpy3DParms that would make this copy."""
+    source, destination = (
+        PitchedPointer(rows.address, rows.pitch or rows.width, rows.width, rows.height)
+        for rows in (copy.source, copy.destination)
+    )
+    extent = Extent(copy.source.width, copy.source.height, copy.source.depth)
+    return copy.box or bytes(
+        CopyParameters(source=source, destination=destination, extent=extent, kind=copy.kind)
+    )
 
 
 def _symbol_address(caller: Caller, symbol: int, size: int, offset: int) -> int:
@@ -224,6 +242,23 @@ def cudaMemcpy3D(caller: Caller, parameters: int) -> None:
 @call
 def cudaMemcpy3DAsync(caller: Caller, parameters: int, stream: int) -> None:
     _send_copy(caller, box_copy(caller, parameters), caller.stream(stream), asynchronous=True)
+
+
+def _peer_copy(caller: Caller, parameters: int) -> QueuedCopy | None:
+    given = caller.host.get(PeerCopyParameters, parameters)
+    require_device(given.source_device or given.destination_device)
+    same = {name: getattr(given, name) for name, *_ in CopyParameters._fields_ if name != "kind"}
+    return _box_copy(caller, CopyParameters(**same, kind=_DEVICE_TO_DEVICE))
+
+
+@call
+def cudaMemcpy3DPeer(caller: Caller, parameters: int) -> None:
+    _send_copy(caller, _peer_copy(caller, parameters), caller.stream())
+
+
+@call
+def cudaMemcpy3DPeerAsync(caller: Caller, parameters: int, stream: int) -> None:
+    _send_copy(caller, _peer_copy(caller, parameters), caller.stream(stream), asynchronous=True)
 
 
 @call

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 from contextlib import suppress
 
 from cuda.bindings import runtime
@@ -23,6 +24,7 @@ _VERSION = 1000 * RUNTIME_MAJOR + runtime.CUDART_VERSION % 1000
 # By cudaLimit. Of these only the stack's size changes what a launch gets.
 _DEFAULT_LIMITS = {STACK_LIMIT: KIB, 1: 1024 * KIB, 2: 8192 * KIB, 3: 2, 4: 2048, 5: 64, 6: 0}
 _NAME_BYTES = 256
+_BUS_ID = "0000:00:00.0"
 _MEMORY_BUS_BITS = 256  # nominal: the memory's clock is derived from it, so that the two give the bandwidth
 _L2_BYTES = 4096 * KIB  # nominal: no cache is modelled
 
@@ -162,13 +164,43 @@ def cudaGetDeviceProperties(caller: Caller, out: int, device: Signed) -> None:
 def cudaDeviceGetPCIBusId(caller: Caller, out: int, size: Signed, device: Signed) -> None:
     require_device(device)
     require(size > 0)
-    caller.host.write(out, b"0000:00:00.0"[: size - 1] + b"\0")
+    caller.host.write(out, _BUS_ID.encode()[: size - 1] + b"\0")
 
 
 @call_without_device
 def cudaDeviceCanAccessPeer(caller: Caller, out: int, device: Signed, peer: Signed) -> None:
     require_device(device or peer)
     caller.host.put(out, 0, code="i")
+
+
+@call_without_device
+def cudaDeviceGetByPCIBusId(caller: Caller, out: int, bus_id: int) -> None:
+    """The domain and the function may be left out."""
+    require(re.fullmatch(r"(0+:)?0+:0+(\.0)?", caller.host.text(bus_id)), Status.InvalidDevice)
+    cudaGetDevice(caller, out)
+
+
+@call_without_device
+def cudaSetValidDevices(caller: Caller, devices: int, count: Signed) -> None:
+    require(count >= 0 and (devices or not count))
+    for device in caller.host.numbers(devices, count, "i"):
+        require_device(device)
+
+
+# A device is not its own peer, and there is no other.
+@call
+def cudaDeviceEnablePeerAccess(caller: Caller, peer: Signed, flags: int) -> None:
+    raise CudaError(Status.InvalidDevice)
+
+
+@call
+def cudaDeviceDisablePeerAccess(caller: Caller, peer: Signed) -> None:
+    raise CudaError(Status.InvalidDevice)
+
+
+@call_without_device
+def cudaDeviceGetP2PAttribute(caller: Caller, out: int, attribute: int, source: Signed, to: Signed) -> None:
+    raise CudaError(Status.InvalidDevice)
 
 
 @call
@@ -223,6 +255,11 @@ def cudaDeviceGetCacheConfig(caller: Caller, out: int) -> None:
 def cudaDeviceSetSharedMemConfig(caller: Caller, bank_size: int) -> None:
     """CUDA ignores this too, on every GPU whose banks have a fixed width."""
     require(bank_size in iter(runtime.cudaSharedMemConfig))
+
+
+@call
+def cudaDeviceGetSharedMemConfig(caller: Caller, out: int) -> None:
+    caller.host.put(out, runtime.cudaSharedMemConfig.cudaSharedMemBankSizeFourByte, code="i")
 
 
 @call

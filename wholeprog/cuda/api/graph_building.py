@@ -1,13 +1,13 @@
-"""Building graphs node by node, and looking into them."""
+"""Building graphs node by node, and listing their nodes and edges."""
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Iterator, Sequence
 
 from cuda.bindings import runtime
 
-from wholeprog.cuda.abi import AllocationParameters, KernelParameters, Status, require, unsupported
+from wholeprog.cuda.abi import AllocationParameters, CudaError, Status, require, unsupported
 from wholeprog.cuda.api.calls import call
 from wholeprog.cuda.api.copies import box_copy, copy_from_symbol, copy_to_symbol, flat_copy, node_fill
 from wholeprog.cuda.api.launches import node_launch
@@ -304,23 +304,30 @@ def cudaGraphNodeGetDependentNodes(caller: Caller, handle: int, out: int, edge_d
 
 
 @call
-def cudaGraphNodeGetType(caller: Caller, node: int, out: int) -> None:
-    caller.host.put(out, NODE_TYPES[type(find_node(caller, node).work)], code="i")
+def cudaGraphGetId(caller: Caller, graph: int, out: int) -> None:
+    find_graph(caller, graph)
+    caller.host.put(out, graph, code="I")
+
+
+def _dot_lines(caller: Caller, graph: CudaGraph) -> Iterator[str]:
+    """A child graph is drawn as a cluster beside its node."""
+    number = caller.context.handle
+    for node in graph.nodes:
+        label = runtime.cudaGraphNodeType(NODE_TYPES[type(node.work)]).name.removeprefix("cudaGraphNodeType")
+        if isinstance(node.work, QueuedLaunch):
+            kernel, grid, block, *_ = node.work.shape
+            label = f"{kernel.name}<<<{grid}, {block}>>>"
+        yield f"{number(node)} [label={json.dumps(label, ensure_ascii=False)}]"
+        yield from (f"{number(parent)} -> {number(node)}" for parent in node.parents)
+        if isinstance(node.work, CudaGraph):
+            yield from (f"subgraph cluster_{number(node)} {{", *_dot_lines(caller, node.work), "}")
 
 
 @call
-def cudaGraphChildGraphNodeGetGraph(caller: Caller, node: int, out: int) -> None:
-    require(isinstance(child := find_node(caller, node).work, CudaGraph))
-    caller.host.put(out, caller.context.handle(child))
-
-
-@call
-def cudaGraphKernelNodeGetParams(caller: Caller, node: int, out: int) -> None:
-    launch = find_node(caller, node).work
-    require(isinstance(launch, QueuedLaunch))
-    assert isinstance(launch, QueuedLaunch)
-    shape, host = launch.shape, caller.host
-    values = host.place(caller.thread, launch.arguments)
-    pointers = [values + span.start for span in caller.function(launch.function).arguments.spans]
-    table = host.place(caller.thread, struct.pack(f"{len(pointers)}Q", *pointers))
-    host.write(out, bytes(KernelParameters(launch.function, shape.grid, shape.block, shape.shared, table)))
+def cudaGraphDebugDotPrint(caller: Caller, graph: int, path: int, flags: int) -> None:
+    """The flags ask for more detail, in a format that CUDA does not promise."""
+    lines = ["digraph dot {", *_dot_lines(caller, find_graph(caller, graph)), "}", ""]
+    try:
+        caller.host.path(path).write_text("\n".join(lines), encoding="utf-8")
+    except OSError:
+        raise CudaError(Status.OperatingSystem) from None

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import ctypes
 from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import replace
 from math import prod
+from types import MappingProxyType
 
 from cuda.bindings import runtime
 
@@ -35,6 +38,8 @@ _CONSTANT_DATA_BANK = 3
 # cudaLaunchAttributeID. Hints change no result. Programmatic launch allows an overlap, and promises none.
 _COOPERATIVE, _CLUSTER = 2, 4
 _HINTS = (0, 1, 3, 5, 6, 8, 9, 10, 11, 14, 16)
+_NO_ATTRIBUTES: Mapping[int, bytes] = MappingProxyType({})
+_AS_COOPERATIVE = MappingProxyType({_COOPERATIVE: bytes(LaunchAttribute(value=(1,)).value)})
 # cudaFuncAttribute.
 _MOST_DYNAMIC_SHARED, _CARVEOUT, _CLUSTER_WIDTH, _CLUSTER_HINTS = 8, 9, 11, (14, 15)
 
@@ -81,18 +86,26 @@ def _objection(caller: Caller, function: CudaFunction, shape: LaunchShape) -> tu
     return None
 
 
-def make_launch(
+def _cluster_and_cooperation(attributes: Mapping[int, bytes]) -> tuple[Shape | None, bool]:
+    for number in attributes.keys() - {_CLUSTER, _COOPERATIVE, *_HINTS}:
+        require(number in iter(runtime.cudaLaunchAttributeID))
+        raise unsupported(runtime.cudaLaunchAttributeID(number).name)
+    cluster = DIM3.unpack_from(attributes.get(_CLUSTER, bytes(DIM3.size)))
+    return cluster if any(cluster) else None, any(attributes.get(_COOPERATIVE, b"")[:4])
+
+
+def _accepted_shape(
     caller: Caller,
-    address: int,
+    function: CudaFunction,
     grid: bytes,
     block: bytes,
     shared: int,
-    arguments: int,
-    cluster: Shape | None = None,
-    cooperative: bool = False,
-) -> QueuedLaunch:
-    function, key = caller.function(address), (grid, block, shared, cluster, cooperative)
-    if (shape := function.accepted.get(key)) is None:
+    attributes: Mapping[int, bytes],
+) -> LaunchShape:
+    cluster, cooperative = _cluster_and_cooperation(attributes) if attributes else (None, False)
+    key = grid, block, shared, cluster, cooperative
+    shape: LaunchShape | None = function.accepted.get(key)
+    if shape is None:
         sizes = DIM3.unpack(grid), DIM3.unpack(block)
         shape = LaunchShape(function.kernel, *sizes, shared, cluster or function.cluster, cooperative)
         if objection := _objection(caller, function, shape):
@@ -104,7 +117,29 @@ def make_launch(
         if len(function.accepted) >= _KEPT_SHAPES:
             function.accepted.clear()
         function.accepted[key] = shape
-    return QueuedLaunch(caller.origin, address, shape, function.arguments.read(caller.host, arguments))
+    return shape
+
+
+def make_launch(
+    caller: Caller,
+    address: int,
+    grid: bytes,
+    block: bytes,
+    shared: int,
+    arguments: int,
+    attributes: Mapping[int, bytes] = _NO_ATTRIBUTES,
+) -> QueuedLaunch:
+    function = caller.function(address)
+    shape = _accepted_shape(caller, function, grid, block, shared, attributes)
+    values = function.arguments.read(caller.host, arguments)
+    return QueuedLaunch(caller.origin, address, shape, values, attributes)
+
+
+def with_attributes(caller: Caller, launch: QueuedLaunch, attributes: Mapping[int, bytes]) -> QueuedLaunch:
+    _, grid, block, shared, *_ = launch.shape
+    sizes = DIM3.pack(*grid), DIM3.pack(*block), shared
+    shape = _accepted_shape(caller, caller.function(launch.function), *sizes, attributes)
+    return replace(launch, shape=shape, attributes=attributes)
 
 
 def node_launch(caller: Caller, parameters: int) -> QueuedLaunch:
@@ -145,30 +180,23 @@ def __cudaLaunchKernel(
 def cudaLaunchCooperativeKernel(
     caller: Caller, function: int, grid: Dim3Bytes, block: Dim3Bytes, arguments: int, shared: int, stream: int
 ) -> None:
-    launch = make_launch(caller, function, grid, block, shared, arguments, cooperative=True)
+    launch = make_launch(caller, function, grid, block, shared, arguments, _AS_COOPERATIVE)
     _send(caller, launch, stream)
 
 
-def _launch_attributes(caller: Caller, given: LaunchConfiguration) -> tuple[Shape | None, bool]:
-    """The cluster's shape, and whether the launch is cooperative."""
-    cluster, cooperative = None, False
-    for number in range(given.attribute_count):
-        each = caller.host.get(LaunchAttribute, given.attributes + number * ctypes.sizeof(LaunchAttribute))
-        if each.id == _CLUSTER:
-            cluster = (each.value[0], each.value[1], each.value[2])
-        elif each.id == _COOPERATIVE:
-            cooperative = bool(each.value[0])
-        elif each.id not in _HINTS:
-            require(each.id in iter(runtime.cudaLaunchAttributeID))
-            raise unsupported(runtime.cudaLaunchAttributeID(each.id).name)
-    return cluster, cooperative
+def _launch_attributes(caller: Caller, given: LaunchConfiguration) -> dict[int, bytes]:
+    size = ctypes.sizeof(LaunchAttribute)
+    listed = (
+        caller.host.get(LaunchAttribute, given.attributes + at * size) for at in range(given.attribute_count)
+    )
+    return {each.id: bytes(each.value) for each in listed}
 
 
 @call
 def cudaLaunchKernelExC(caller: Caller, configuration: int, function: int, arguments: int) -> None:
     given = caller.host.get(LaunchConfiguration, configuration)
     sizes = bytes(given.grid), bytes(given.block), given.shared
-    launch = make_launch(caller, function, *sizes, arguments, *_launch_attributes(caller, given))
+    launch = make_launch(caller, function, *sizes, arguments, _launch_attributes(caller, given))
     _send(caller, launch, given.stream)
 
 
@@ -238,6 +266,11 @@ def cudaFuncGetName(caller: Caller, out: int, address: int) -> None:
 
 
 @call
+def cudaFuncGetParamCount(caller: Caller, address: int, out: int) -> None:
+    caller.host.put(out, len(caller.function(address).arguments.spans))
+
+
+@call
 def cudaFuncGetParamInfo(caller: Caller, address: int, index: int, offset: int, size: int) -> None:
     spans = caller.function(address).arguments.spans
     require(index < len(spans))
@@ -287,7 +320,7 @@ def cudaOccupancyMaxPotentialClusterSize(caller: Caller, out: int, address: int,
 @call
 def cudaOccupancyMaxActiveClusters(caller: Caller, out: int, address: int, configuration: int) -> None:
     function, given = caller.function(address), caller.host.get(LaunchConfiguration, configuration)
-    cluster = _launch_attributes(caller, given)[0] or function.cluster or (0, 0, 0)
+    cluster = _cluster_and_cooperation(_launch_attributes(caller, given))[0] or function.cluster or (0, 0, 0)
     require(0 < prod(cluster) <= function.kernel.target.max_cluster_blocks, Status.InvalidClusterSize)
     require(prod(given.block))
     blocks = _resident_blocks(function.kernel, prod(given.block), given.shared)

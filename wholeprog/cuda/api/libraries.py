@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-from pathlib import Path
 
 from wholeprog.cuda.abi import CudaError, Status, require
 from wholeprog.cuda.api.calls import call
@@ -44,18 +43,34 @@ def cudaLibraryLoadFromFile(
     options: int, values: int, count: int,
 ) -> None:  # fmt: skip
     try:
-        data = Path(f"/proc/{caller.host.pid}/cwd", caller.host.text(name)).read_bytes()
+        data = caller.host.path(name).read_bytes()
     except OSError:
         raise CudaError(Status.FileNotFound) from None
     _load(caller, out, data)
 
 
+def _kernel_handle(caller: Caller, code: DeviceCode, symbol: str) -> int:
+    handle = caller.context.handle(kernel := Registered(code, symbol))
+    caller.context.registry.kernels[handle] = kernel
+    return handle
+
+
 @call
 def cudaLibraryGetKernel(caller: Caller, out: int, library: int, name: int) -> None:
-    kernel = Registered(caller.context.find(DeviceCode, library), caller.host.text(name))
-    require(kernel.symbol in caller.module(kernel.code), Status.SymbolNotFound)
-    caller.context.registry.kernels[caller.context.handle(kernel)] = kernel
-    caller.host.put(out, caller.context.handle(kernel))
+    code, symbol = caller.context.find(DeviceCode, library), caller.host.text(name)
+    require(symbol in caller.module(code), Status.SymbolNotFound)
+    caller.host.put(out, _kernel_handle(caller, code, symbol))
+
+
+@call
+def cudaLibraryGetKernelCount(caller: Caller, out: int, library: int) -> None:
+    caller.host.put(out, len(caller.module(caller.context.find(DeviceCode, library)).symbols), code="I")
+
+
+@call
+def cudaLibraryEnumerateKernels(caller: Caller, out: int, room: int, library: int) -> None:
+    code = caller.context.find(DeviceCode, library)
+    caller.host.put(out, *(_kernel_handle(caller, code, each) for each in caller.module(code).symbols[:room]))
 
 
 @call

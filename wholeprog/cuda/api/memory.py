@@ -29,6 +29,8 @@ _MEMORY_TYPES = {BlockKind.PINNED: _HOST, BlockKind.REGISTERED: _HOST, BlockKind
 _NO_DEVICE = -2  # cudaInvalidDeviceId
 _POOL_SWITCHES = (1, 2, 3)  # the members of cudaMemPoolAttr that are an int, and start as 1
 _RELEASE_THRESHOLD = 4
+_ACCESS_BYTES = 12  # of a cudaMemAccessDesc
+_FULL_ACCESS = runtime.cudaMemAccessFlags.cudaMemAccessFlagsProtReadWrite
 _POOL_USAGE, _POOL_PEAKS = (5, 7), (6, 8)
 
 
@@ -288,6 +290,29 @@ def cudaMemPoolDestroy(caller: Caller, pool: int) -> None:
 @call
 def cudaMemPoolTrimTo(caller: Caller, pool: int, kept_bytes: int) -> None:
     caller.context.find(MemoryPool, pool, Status.InvalidValue)
+
+
+def _require_the_device(caller: Caller, location: int) -> None:
+    kind, device = caller.host.numbers(location, 2, "i")
+    if kind != runtime.cudaMemLocationType.cudaMemLocationTypeDevice:
+        raise unsupported("the host's access to a pool")
+    require_device(device)
+
+
+@call
+def cudaMemPoolSetAccess(caller: Caller, pool: int, accesses: int, count: int) -> None:
+    """A device always has full access to its own pool. Each entry is a location, and then flags."""
+    caller.context.find(MemoryPool, pool, Status.InvalidValue)
+    for entry in range(accesses, accesses + count * _ACCESS_BYTES, _ACCESS_BYTES):
+        _require_the_device(caller, entry)
+        require(caller.host.numbers(entry, 3, "i")[2] == _FULL_ACCESS)
+
+
+@call
+def cudaMemPoolGetAccess(caller: Caller, out: int, pool: int, location: int) -> None:
+    caller.context.find(MemoryPool, pool, Status.InvalidValue)
+    _require_the_device(caller, location)
+    caller.host.put(out, _FULL_ACCESS, code="i")
 
 
 @call
