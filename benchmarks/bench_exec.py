@@ -1,10 +1,11 @@
 """What a launch costs under `wholeprog exec`, beside the same launch in a plan, and what memory it keeps."""
 
-import os
 import re
+import resource
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,8 @@ wholeprog.cli.main()
 
 def both_processes():
     """CPU seconds of this process, which serves, and of the programs that have ended."""
-    return sum(os.times()[:4])
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
 
 
 def peak_kib(*words):

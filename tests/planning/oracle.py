@@ -6,6 +6,7 @@ NVIDIA's tables), and the addresses in the image's layout. Method words are spel
 
 import struct
 from dataclasses import dataclass
+from itertools import pairwise
 
 from wholeprog import plan as typed
 from wholeprog.encoding.bank0 import header_bytes
@@ -130,6 +131,21 @@ def successors_of(batches):
     return found
 
 
+def chain_links(batches):
+    """Each launch's successor. A chain ends after 32 launches, and at the ends of any batch's ranges."""
+    ends = set()
+    for batch in batches:
+        for before, after in pairwise([None, *batch.ordinals, None]):
+            if before is None or after != before + 1:
+                ends |= {after, None if before is None else before + 1}
+    links, length = {}, 0
+    for ordinal in sorted({ordinal for batch in batches for ordinal in batch.ordinals}):
+        length = length + 1 if ordinal - 1 in links else 1
+        if length < 32 and ordinal + 1 not in ends:
+            links[ordinal] = ordinal + 1
+    return links
+
+
 def words(*values):
     return struct.pack(f"<{len(values)}I", *values)
 
@@ -165,7 +181,7 @@ def tables(plan, layout, dispatch):
 
     capacity = plan.layout.program_capacity
     qmds, spilled = bytearray(), bytearray()
-    successors = successors_of(batches) if dispatch == "chained" else {}
+    links = chain_links(batches) if dispatch == "chained" else {}
     for ordinal, (launch, region) in enumerate(zip(launches, regions, strict=True)):
         template, kernel = launch.template, region.kernel
         size = up(template.bank_extent, 256)
@@ -190,7 +206,7 @@ def tables(plan, layout, dispatch):
             struct.pack_into("<Q", block, offset, (start + layout.buffers[buffer]) % 2**64)
         (spilled if spills else program).extend(block)
 
-        (successor,) = successors.get(ordinal, {None})
+        successor = links.get(ordinal)
         descriptor = Descriptor(
             program_address=code[kernel],
             grid=template.grid,
@@ -210,11 +226,13 @@ def tables(plan, layout, dispatch):
     for batch in batches:
         pushbuffer += bytes(up(len(pushbuffer), 256) - len(pushbuffer))
         segment = set_up(target, layout) + release(layout.semaphore_base + batch.semaphore, 1)
-        sent = batch.ordinals[:1] if dispatch == "chained" else batch.ordinals
+        sent = [ordinal for ordinal in batch.ordinals if ordinal - 1 not in links]
         for ordinal, following in zip(sent, [*sent[1:], None], strict=False):
             segment += words(0x200120AD, (layout.qmd_base + ordinal * slot) >> 8, 0x200120B0, 3)
-            overlap = following == ordinal + 1 and in_different_branches(
-                launches[ordinal], launches[following]
+            overlap = (
+                dispatch == "v1"
+                and following == ordinal + 1
+                and in_different_branches(launches[ordinal], launches[following])
             )
             segment += words(0x200125A6, 0x1010) if overlap else words(0x20012087, 0x1014)
             if batch.profile is not None:

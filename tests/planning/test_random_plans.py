@@ -11,12 +11,15 @@ import wholeprog as wp
 from tests.planning import oracle
 from tests.planning.random_plans import plans
 from tests.support.images import assert_same_tables, tables_of
+from wholeprog import plan as typed
+from wholeprog.encoding.targets import SM86
 from wholeprog.image.diff import differences
 from wholeprog.image.recipe import expand
 from wholeprog.image.sites import Sites, folded
 from wholeprog.image.symbols import TableName
 from wholeprog.plan import TypedPlan
 from wholeprog.realize import expand_recipe, predict_sizes, realize
+from wholeprog.regions import ImageRegion, KernelImage
 from wholeprog.runtime.loading import relocate
 
 
@@ -60,6 +63,18 @@ def check_against_the_plain_expander(case):
 @given(plans())
 def test_tables_sizes_and_recipes_equal_the_plain_expanders(case):
     check_against_the_plain_expander(case)
+
+
+@pytest.mark.parametrize(
+    "references", [[range(70)], [range(1), range(2, 3)], [range(40, 70), range(35)]], ids=str
+)
+def test_chains_end_with_a_range_or_after_32_launches(references):
+    region = ImageRegion("r", KernelImage("k", SM86, bytes(16), registers=16, barriers=1), block_x=32)
+    template = typed.LaunchTemplate("only", typed.place([region], wp.Layout())["r"], grid=1, bank_extent=400)
+    launches = typed.Repeat(70, typed.Unchanged(), typed.One(template))
+    batch = typed.OneBatch(typed.Batch("x", 0, references))
+    plan = TypedPlan(SM86, [region], launches, batch, allow_unsubmitted=True)
+    check_against_the_plain_expander((plan, "chained"))
 
 
 @pytest.mark.long
