@@ -16,7 +16,8 @@ from wholeprog.cuda.context import Settings
 from wholeprog.cuda.running import execute
 from wholeprog.encoding.targets import SM86
 
-LAUNCHES = 20_000
+LAUNCHES = 200_000
+WAITS = 2_000
 KERNEL = """
 __global__ void step(float *x, int n, int i) {
     if (threadIdx.x < n) x[threadIdx.x] += i;
@@ -27,7 +28,10 @@ MAIN = """
 int main(int, char **arguments) {
     float *x;
     cudaMalloc(&x, 128);
-    for (int i = 0; i < atoi(arguments[1]); ++i) step<<<1, 32>>>(x, 32, i);
+    for (int i = 0, count = atoi(arguments[1]); i < count; ++i) {
+        step<<<1, 32>>>(x, 32, i);
+        if (cudaGetLastError() || (arguments[2] && cudaDeviceSynchronize())) return 1;
+    }
     return cudaDeviceSynchronize();
 }
 """
@@ -55,21 +59,30 @@ def rows():
         source = Path(folder, "steps.cu")
         source.write_text(KERNEL + MAIN)
         step, x = wp.compile(KERNEL)["step"], wp.Buffer("x", np.float32, 32)
+
+        def served(launches, *arguments):
+            assert execute(source, [str(launches), *arguments], Settings(SM86)) == 0
+
+        def row(name, launches, planned, *arguments):
+            planned, many, one = best_of(
+                planned, lambda: served(launches + 1, *arguments), lambda: served(1), clock=both_processes
+            )
+            each = (many - one) / launches
+            detail = f"{seconds(each)} in both processes, against {seconds(planned / launches)}"
+            return Row(name, each * launches / planned, "x planned", detail, at_most=5)
+
         plan = wp.Plan(wp.repeat(LAUNCHES, lambda i: step.launch(x, 32, i, grid=1, block=32)))
-        program = device.load(plan.realize(SM86))
-
-        def served(launches):
-            assert execute(source, [str(launches)], Settings(SM86)) == 0
-
-        planned, many, one = best_of(
-            program.run, lambda: served(LAUNCHES + 1), lambda: served(1), repeats=3, clock=both_processes
+        yield row("exec: a small launch", LAUNCHES, device.load(plan.realize(SM86)).run)
+        alone = device.load(wp.Plan(step.launch(x, 32, 1, grid=1, block=32)).realize(SM86))
+        yield row(
+            "exec: a small launch, and a wait for it",
+            WAITS,
+            lambda: [alone.run() for _ in range(WAITS)],
+            "wait",
         )
-        each = (many - one) / LAUNCHES
-        detail = f"{seconds(each)} in both processes, against {seconds(planned / LAUNCHES)}"
-        yield Row("exec: a small launch", each * LAUNCHES / planned, "x planned", detail, at_most=5)
 
-        for options, few in (([], LAUNCHES // 2), (["--check"], LAUNCHES // 10)):
-            peak_kib(*options, source, few)  # fills the caches
+        for options, few in (([], LAUNCHES // 2), (["--check"], LAUNCHES // 100)):
+            peak_kib(*options, source, 10 * few)  # fills the caches
             small, large = (peak_kib(*options, source, launches) for launches in (few, 10 * few))
             name = " ".join(["exec", *options]) + ": peak memory with 10x the launches"
             detail = f"{large >> 10} MiB for {10 * few:,}, and {small >> 10} MiB for {few:,}"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 
 from wholeprog.cuda.abi import CudaError, Status
 from wholeprog.cuda.engine import ASSERT, USE_AFTER_FREE, Engine
@@ -52,6 +53,7 @@ class Backlog:
         finished: every operation up to this number has ended.
         sticky: the error of the first fault. Nothing runs after it.
         recorder: sees each operation on its way to the engine.
+        when_quiet: issues what the program has posted.
     """
 
     def __init__(
@@ -66,6 +68,7 @@ class Backlog:
         self._progress, self._demand = threading.Condition(lock), threading.Condition(lock)
         self.engine = Engine(device, host, reporter, self._pause, checks)
         self.recorder: Recorder | None = None
+        self.when_quiet: Callable[[], None] = lambda: None
         self._waiting: deque[Issued] = deque()
         self._issued = self._wanted = self._staged_bytes = self.finished = 0
         self.sticky = Status.Success
@@ -74,13 +77,14 @@ class Backlog:
         threading.Thread(target=self._work_unasked, daemon=True).start()
 
     def add(self, issued: Issued) -> None:
-        self._waiting.append(issued)
         self._issued = issued.number
+        if not self.sticky:  # a launch that was posted after a fault never runs
+            self._waiting.append(issued)
         if isinstance(issued.operation, QueuedCopy) and issued.operation.staged:
             self._staged_bytes += len(issued.operation.staged)
 
     def make_room(self) -> None:
-        if len(self._waiting) >= _MOST_OPERATIONS or self._staged_bytes > _MOST_STAGED_BYTES:
+        if self._issued - self.finished >= _MOST_OPERATIONS or self._staged_bytes > _MOST_STAGED_BYTES:
             self.finish(self._issued)
 
     def finish(self, number: int) -> None:
@@ -198,7 +202,8 @@ class Backlog:
                 if self._wanted <= self.finished or self.sticky:
                     notified = self._demand.wait(_QUIET_SECONDS)
                     if not notified and seen == self._issued and not self._running:
-                        self._wanted = seen
+                        self.when_quiet()
+                        self._wanted = self._issued
                         self._excuse_host()
                 try:
                     self.finish(self._wanted)

@@ -16,6 +16,7 @@ from wholeprog.cuda.arguments import ArgumentReader
 from wholeprog.cuda.backlog import Backlog
 from wholeprog.cuda.blocks import BlockKind, BlockTable, MemoryBlock, Origin
 from wholeprog.cuda.host import HostProcess
+from wholeprog.cuda.mailbox import Mailbox, fits_a_letter
 from wholeprog.cuda.modules import DeviceCode, LoadedModule, Registry
 from wholeprog.cuda.operations import Free
 from wholeprog.cuda.recording.recorder import Recorder
@@ -24,6 +25,7 @@ from wholeprog.cuda.streams import LEGACY_HANDLE, PER_THREAD_HANDLE, CudaStream,
 from wholeprog.encoding.targets import KIB, Target
 from wholeprog.findings import Checks
 from wholeprog.regions.kernel import KernelImage
+from wholeprog.regions.services import PRINTF_RING, services_of
 from wholeprog.runtime.device import Device, open_device
 
 DEFAULT_SHARED_BYTES = 48 * KIB  # what a block may have until the program asks for more
@@ -44,6 +46,11 @@ class Settings:
     record: Path | None = None
     launch_blocking: bool = field(default_factory=lambda: os.environ.get("CUDA_LAUNCH_BLOCKING") == "1")
 
+    @property
+    def sees_every_launch(self) -> bool:
+        """Whether each launch has to be a call, at which the program waits."""
+        return bool(self.checks or self.record or self.launch_blocking)
+
 
 @dataclass(eq=False)
 class CudaFunction:
@@ -56,6 +63,11 @@ class CudaFunction:
     carveout: int = -1
     accepted: dict[object, Any] = field(default_factory=dict)  # launch shapes that have been checked
 
+    @cached_property
+    def can_be_posted(self) -> bool:
+        """Thousands of posted launches run as one batch, which what they print could overfill."""
+        return fits_a_letter(self.kernel) and PRINTF_RING not in services_of(self.kernel)
+
 
 class Context:
     """One process's runtime. `lock` is held during every call, except while the call waits."""
@@ -66,6 +78,8 @@ class Context:
         self.device: Device = open_device(settings.device, settings.target, check=settings.checks or False)
         self.backlog = Backlog(self.lock, self.device, host, reporter, settings.checks)
         self.streams = Streams(self.backlog, check=bool(settings.checks))
+        self.mailbox = Mailbox(host, self.streams)
+        self.backlog.when_quiet = self.mailbox.collect_unasked
         self.blocks: BlockTable = self.backlog.engine.blocks
         self.modules: dict[DeviceCode, LoadedModule] = {}
         self.functions: dict[int, CudaFunction] = {}
@@ -154,6 +168,8 @@ class Caller:
 
     Attributes:
         per_thread: the call was compiled with `--default-stream per-thread`.
+        epoch: the program's, when it made the call. None if the thread has a permit for this launch.
+        permit: goes with the reply, and lets the thread post launches like this one.
     """
 
     def __init__(self, context: Context, thread: socket.socket) -> None:
@@ -161,8 +177,13 @@ class Caller:
         self.host, self.streams, self.blocks = context.host, context.streams, context.blocks
         self.origin = Origin("", b"")
         self.per_thread = False
+        self.epoch: int | None = None
+        self.permit = b""
         self.last_error = Status.Success
         self.capture_mode = GLOBAL_CAPTURE
+
+    def note_error(self, status: Status) -> None:
+        self.last_error = status
 
     @cached_property
     def _own_stream(self) -> CudaStream:

@@ -12,8 +12,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from operator import floordiv
 
+import numpy as np
+from numpy.typing import NDArray
+
 from wholeprog.cuda.blocks import MemoryBlock
-from wholeprog.cuda.operations import LaunchShape, QueuedLaunch
+from wholeprog.cuda.operations import LaunchShape, PostedLaunches, QueuedLaunch
 from wholeprog.cuda.ordering import Issued
 from wholeprog.device import RawFault, Usage
 from wholeprog.encoding.bank0 import header_bytes
@@ -38,8 +41,11 @@ from wholeprog.runtime.device import Device
 from wholeprog.runtime.memory import Allocation, MemoryRequest
 
 # The staging memory holds a batch's methods, and after them a QMD and a bank 0 for each of its launches.
-_METHOD_BYTES = 16 << 10
-_STAGING_BYTES = 512 << 10
+# It has room for a full ring of posted launches, since a batch costs as much as a thousand of them.
+_METHOD_BYTES = 256 << 10
+_STAGING_BYTES = 8 << 20
+_SET_UP_BYTES = 4 << 10
+_MOST_SINGLE_LAUNCHES = 340  # what they print is collected between batches
 _KEPT_TEMPLATES = 4096
 _CONSTANT_DATA_BANK = 3
 _WORD = struct.Struct("Q")
@@ -72,7 +78,6 @@ class Dispatcher:
 
     Attributes:
         services: the memory that kernels have asked for, such as printf's.
-        batch: the launches that have been written and have not been seen to end, by their QMDs' addresses.
     """
 
     def __init__(
@@ -96,7 +101,9 @@ class Dispatcher:
         self._local_bytes = 0
         self._needs_set_up = True
         self._methods, self._end = bytearray(), _METHOD_BYTES
-        self.batch: dict[int, Issued] = {}
+        # What has been written and has not been seen to end, by the addresses of its QMDs.
+        self._singles: dict[int, Issued] = {}
+        self._posted: list[tuple[range, Issued]] = []
 
     def code_address(self, kernel: KernelImage) -> int:
         if kernel not in self._code:
@@ -111,7 +118,7 @@ class Dispatcher:
     def add(self, issued: Issued, launch: QueuedLaunch) -> None:
         template = self._template(launch.shape)
         size = self._version.slot + template.bank_bytes
-        if self._end + size > _STAGING_BYTES or len(self._methods) > _METHOD_BYTES // 2:
+        if not self._has_room(1, size) or len(self._singles) >= _MOST_SINGLE_LAUNCHES:
             self.flush()
         view, row = self._view, self._target.bank0
         qmd, bank = self._end, self._end + self._version.slot
@@ -122,13 +129,57 @@ class Dispatcher:
         _WORD.pack_into(view, bank + row.own_address, base + bank + row.own_address_bias)
         _WORD.pack_into(view, bank + row.grid_id, issued.number)
         self._methods += _launch_methods(base + qmd)
-        self.batch[base + qmd] = issued
+        self._singles[base + qmd] = issued
         self._end += size
+
+    def add_posted(self, issued: Issued, posted: PostedLaunches) -> None:
+        """What `add` writes for one launch, for many at once."""
+        used, kinds = np.unique(posted.kinds, return_inverse=True)
+        models = [posted.models[each] for each in used.tolist()]
+        templates = [self._template(each.shape) for each in models]
+        count, slot, row = len(posted), self._version.slot, self._target.bank0
+        stride = slot + max(each.bank_bytes for each in templates)
+        if not self._has_room(count, stride):
+            self.flush()
+        images = (each.qmd.to_bytes(slot, "little") + each.header for each in templates)
+        blank = np.frombuffer(b"".join(each.ljust(stride, b"\0") for each in images), np.uint8).reshape(
+            -1, stride
+        )
+        records = np.frombuffer(self._view, np.uint8, count * stride, self._end).reshape(count, stride)
+        blank.take(kinds, axis=0, out=records, mode="clip")  # with any other mode, numpy writes it twice
+
+        first = self._staging.address + self._end
+        qmds = np.arange(first, first + count * stride, stride, dtype=np.uint64)
+        byte, bit = divmod(self._bank0.low, 8)
+        _words_at(records, byte)[:] = _words_at(blank, byte)[kinds] | (
+            (qmds + slot) >> self._bank0.shift << bit
+        )
+        _words_at(records, slot + row.own_address)[:] = qmds + (slot + row.own_address_bias)
+        _words_at(records, slot + row.grid_id)[:] = np.arange(issued.number - count, issued.number) + 1
+        start, width = slot + row.parameters, max(len(each.arguments) for each in models)
+        records[:, start : start + width] = posted.arguments[:, :width]
+
+        methods = np.tile(np.frombuffer(protocol.launch(0), np.uint32), (count, 1))
+        methods[:, protocol.QMD_OFFSET // methods.itemsize] = qmds >> protocol.QMD_SHIFT
+        self._methods += methods.tobytes()
+        self._posted.append((range(first, first + count * stride, stride), issued))
+        self._end += count * stride
+
+    def _has_room(self, launches: int, each_bytes: int) -> bool:
+        method_bytes = _SET_UP_BYTES + len(self._methods) + launches * protocol.LAUNCH_BYTES
+        return self._end + launches * each_bytes <= _STAGING_BYTES and method_bytes <= _METHOD_BYTES
+
+    def launch_at(self, qmd: int) -> Issued | None:
+        """The launch of the current batch whose QMD has this address."""
+        for qmds, issued in self._posted:
+            if qmd in qmds:
+                return issued.single(qmds.index(qmd))
+        return self._singles.get(qmd)
 
     def flush(self, *, marked: bool = False) -> None:
         """Run what has been added, and wait. If `marked`, the channel then notes the time."""
         entries = []
-        if self.batch:
+        if self._methods:
             methods = (self._set_up() if self._needs_set_up else b"") + protocol.WAIT + self._methods
             self._view[: len(methods)] = methods
             entries += [self._channel.reset_entry, gpfifo_entry(self._staging.address, len(methods))]
@@ -136,7 +187,7 @@ class Dispatcher:
         if not entries:
             return
         try:
-            self._needs_set_up &= not self.batch
+            self._needs_set_up &= not self._methods
             self._channel.wait(self._channel.submit(_Batch(entries, self._name_fault)), None, self._pause)
         except DeviceFault:
             self._needs_set_up = True  # the channel has been started anew
@@ -145,7 +196,8 @@ class Dispatcher:
             self.discard()
 
     def discard(self) -> None:
-        self._methods, self._end, self.batch = bytearray(), _METHOD_BYTES, {}
+        self._methods, self._end = bytearray(), _METHOD_BYTES
+        self._singles, self._posted = {}, []
 
     def forget_kernels(self) -> None:
         self._template.cache_clear()
@@ -209,6 +261,11 @@ class Dispatcher:
                     struct.pack_into("I", header, offset, self._address_of(service) >> shift & 0xFFFF_FFFF)
         qmd = int.from_bytes(encode_qmd(descriptor, self._target), "little")
         return _Template(qmd, bytes(header), round_up(extent, BLOCK_ALIGNMENT))
+
+
+def _words_at(records: NDArray[np.uint8], offset: int) -> NDArray[np.uint64]:
+    """The 64-bit word at one offset of every record."""
+    return records[:, offset : offset + _WORD.size].view(np.uint64)[:, 0]
 
 
 _launch_methods = lru_cache(_KEPT_TEMPLATES)(protocol.launch)

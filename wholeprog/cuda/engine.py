@@ -15,7 +15,16 @@ from wholeprog.cuda.dispatch import Dispatcher
 from wholeprog.cuda.host import HostProcess
 from wholeprog.cuda.host_races import HostRaces
 from wholeprog.cuda.modules import LoadedModule
-from wholeprog.cuda.operations import Allocate, Free, QueuedCopy, QueuedFill, QueuedLaunch, Rows, Timestamp
+from wholeprog.cuda.operations import (
+    Allocate,
+    Free,
+    PostedLaunches,
+    QueuedCopy,
+    QueuedFill,
+    QueuedLaunch,
+    Rows,
+    Timestamp,
+)
 from wholeprog.cuda.ordering import Issued
 from wholeprog.cuda.races import MemoryUse, Party, StreamRaces, party_of, touches, touches_of_rows
 from wholeprog.cuda.reports import Reporter, describe_place, describe_work, work_facts
@@ -77,6 +86,13 @@ class Engine:
                 self._launch_with_mirrors(issued, operation)
             else:
                 self.dispatcher.add(issued, operation)
+            return
+        if isinstance(operation, PostedLaunches):
+            if self.mirrored:
+                for position in range(len(operation)):
+                    self.run(issued.single(position))
+            else:
+                self.dispatcher.add_posted(issued, operation)
             return
         self.dispatcher.flush(marked=isinstance(operation, Timestamp))
         match operation:
@@ -185,8 +201,8 @@ class Engine:
 
     def _check_launch(self, qmd: int, _: int, ranges: NDArray[Any]) -> None:
         """`ranges` are the bytes that a launch has touched, none of which crosses the end of a block."""
-        issued = self.dispatcher.batch[qmd]
-        assert isinstance(issued.operation, QueuedLaunch)
+        issued = self.dispatcher.launch_at(qmd)
+        assert issued and isinstance(issued.operation, QueuedLaunch)
         code = self.dispatcher.code_address(issued.operation.shape.kernel)
         ranges = ranges[np.argsort(ranges["start"], kind="stable")]
         starts, stops, pcs = (ranges[name].astype(np.int64) for name in ("start", "stop", "pc"))
@@ -256,7 +272,7 @@ class Engine:
             lines.append(describe_place(self._host, block, fault.address - block.address))
         elif fault.address and self._host.is_mapped(fault.address):
             lines.append("that is the address of the host's own memory, which the device cannot reach")
-        if fault.qmd is not None and (issued := self.dispatcher.batch.get(fault.qmd)):
+        if fault.qmd is not None and (issued := self.dispatcher.launch_at(fault.qmd)):
             assert isinstance(issued.operation, QueuedLaunch)
             pc = fault.pc and fault.pc - self.dispatcher.code_address(issued.operation.shape.kernel)
             lines.append(f"in {describe_work(self._host, issued, pc)}")

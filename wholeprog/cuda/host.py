@@ -42,6 +42,7 @@ class Greeting(NamedTuple):
     first_process: int
     shared_file: int
     properties_bytes: int
+    mailbox: int
     mmap: int
     munmap: int
     madvise: int

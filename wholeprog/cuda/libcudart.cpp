@@ -1,5 +1,6 @@
 // The native half of our libcudart. Each function sends its arguments to the `wholeprog exec` that started
-// the program, and returns the answer. library.py appends one line for each function of the API.
+// the program, and returns the answer. Only a launch like one that it has accepted is posted instead, as
+// mailbox.py explains. library.py appends one line for each function of the API.
 
 #include <cuda.h>
 #include <cuda_runtime_api.h>
@@ -18,6 +19,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <mutex>
+#include <new>
 #include <type_traits>
 
 // What nvcc's generated host code calls, as crt/host_runtime.h and crt/device_functions.h declare it.
@@ -37,22 +40,42 @@ cudaError_t cudaProfilerStop();
 
 namespace {
 
-// These three layouts are read by server.py and host.py.
+// These layouts are read by server.py, host.py and mailbox.py.
 struct Request {
   uint32_t call, flags;
+  uint64_t posted, epoch;
   void *frames[FRAMES];  // the caller's return addresses, for reports
   uint64_t arguments[16];
 };
+
+struct Permit {
+  uint64_t number, parameter_count;  // the number is 0 if none was given
+  struct {
+    uint8_t offset, size;
+  } parameters[LETTER_PARAMETERS];
+};
+
+struct Letter {
+  uint64_t permit;
+  const void *site;
+  char arguments[LETTER_ARGUMENT_BYTES];
+};
+
+struct Mailbox {
+  uint64_t posted;
+  Letter letters[LETTERS];
+} mailbox;
 
 // A reply is the call's result, or else a function that this thread must run first.
 struct Reply {
   uint64_t (*function)(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t);
   uint64_t values[6];
+  Permit permit;
 };
 
 struct Greeting {
   int64_t first_process, shared_file, properties_bytes;
-  void *mmap, *munmap, *madvise, *malloc, *lookup, *print, *start_attendant;
+  void *mailbox, *mmap, *munmap, *madvise, *malloc, *lookup, *print, *start_attendant;
 };
 
 int first_process, shared_file = -1;  // a forked child inherits the first process's registrations
@@ -62,7 +85,30 @@ pthread_once_t once = PTHREAD_ONCE_INIT;
 __thread int connection = -1;
 __thread bool is_attendant;
 
-uint64_t exchange(uint32_t call, uint32_t flags, const uint64_t *arguments, size_t count);
+// All of a launch but its arguments. It has no padding, so its bytes can be compared.
+struct Launch {
+  const void *function, *site;
+  dim3 grid, block;
+  size_t shared;
+  cudaStream_t stream;
+  size_t flags;
+};
+
+// A thread's permits, which last as long as their epoch is the process's.
+constexpr size_t MOST_PERMITS = 1024;
+struct Permits {
+  uint64_t epoch;
+  size_t count, next;
+  Launch launches[MOST_PERMITS];
+  Permit permits[MOST_PERMITS];
+};
+
+std::mutex posting;  // guards the mailbox and these two
+uint64_t collected, epoch = 1;
+__thread Permits *held;
+
+uint64_t exchange(uint32_t call, uint32_t flags, const uint64_t *arguments, size_t count,
+                  const Launch *launch = nullptr);
 
 [[noreturn]] void give_up(const char *why) {
   fprintf(stderr, "wholeprog: %s\n", why);
@@ -93,6 +139,8 @@ int start_attendant() {
 void disconnect() {
   close(connection);
   connection = -1;
+  free(held);
+  held = nullptr;
 }
 
 void start() {
@@ -102,6 +150,8 @@ void start() {
   pthread_atfork(nullptr, nullptr, [] {
     disconnect();
     connected = false;
+    new (&posting) std::mutex;  // another thread may have held it
+    mailbox.posted = collected = 0;
     shared_file = memfd_create("wholeprog", MFD_CLOEXEC);
   });
 }
@@ -123,29 +173,78 @@ void connect_thread() {
     if (errno != EINTR) give_up("the `wholeprog exec` that served this program cannot be reached");
   pthread_setspecific(closer, &connection);
   connected = true;
-  Greeting greeting = {first_process, shared_file, sizeof(cudaDeviceProp), (void *)mmap, (void *)munmap,
-                       (void *)madvise, (void *)malloc, (void *)lookup, (void *)print, (void *)start_attendant};
+  Greeting greeting = {first_process, shared_file, sizeof(cudaDeviceProp), &mailbox, (void *)mmap,
+                       (void *)munmap, (void *)madvise, (void *)malloc, (void *)lookup, (void *)print,
+                       (void *)start_attendant};
   transmit(connection, &greeting, sizeof greeting);
 }
 
-uint64_t exchange(uint32_t call, uint32_t flags, const uint64_t *arguments, size_t count) {
+// The search starts after the last permit that was found, which in a loop is where it ends.
+const Permit *permit_for(const Launch &launch) {
+  for (size_t tried = 0; held && held->epoch == epoch && tried < held->count; ++tried) {
+    size_t at = held->next++ % held->count;
+    if (!memcmp(&held->launches[at], &launch, sizeof launch)) return &held->permits[at];
+  }
+  return nullptr;
+}
+
+// Permits end both before and after any call but a launch, so that none is given and used in between.
+void begin_call(Request &request, const Launch *launch) {
+  std::lock_guard lock(posting);
+  if (launch && permit_for(*launch))
+    request.flags |= HAS_PERMIT;  // the ring is full
+  else if (!launch || (held && held->epoch == epoch && held->count == MOST_PERMITS))
+    ++epoch;
+  request.posted = mailbox.posted, request.epoch = epoch;
+}
+
+void end_call(const Request &request, const Launch *launch, const Permit &permit, bool failed) {
+  std::lock_guard lock(posting);
+  if (request.posted > collected) collected = request.posted;
+  epoch += !launch || failed;
+  if (!permit.number || request.epoch != epoch) return;
+  if (!held && !(held = (Permits *)calloc(1, sizeof *held))) return;
+  if (held->epoch != epoch) held->epoch = epoch, held->count = 0;
+  held->launches[held->count] = *launch, held->permits[held->count++] = permit;
+}
+
+uint64_t exchange(uint32_t call, uint32_t flags, const uint64_t *arguments, size_t count, const Launch *launch) {
   int saved_errno = errno;
   if (connection < 0) connect_thread();
   Request request = {call, flags | (is_attendant ? IN_HOST_FUNCTION : 0)};
   backtrace(request.frames, FRAMES);
   memcpy(request.arguments, arguments, 8 * count);
+  begin_call(request, launch);
   int link = connection;
   transmit(link, &request, offsetof(Request, arguments) + 8 * count);
   if (call == ATTEND) is_attendant = true, connection = -1;  // a host function's own calls connect anew
-  for (Reply reply;;) {
+  for (;;) {
+    Reply reply = {};
     ssize_t received = recv(link, &reply, sizeof reply, 0);
     if (received < 0 && errno == EINTR) continue;
-    if (received != sizeof reply) give_up("the `wholeprog exec` that served this program has gone");
+    if (received < (ssize_t)offsetof(Reply, permit))
+      give_up("the `wholeprog exec` that served this program has gone");
     uint64_t *values = reply.values;
-    if (!reply.function) return errno = saved_errno, values[0];
+    if (!reply.function) {
+      end_call(request, launch, reply.permit, values[0]);
+      return errno = saved_errno, values[0];
+    }
     uint64_t result = reply.function(values[0], values[1], values[2], values[3], values[4], values[5]);
     transmit(link, &result, sizeof result);
   }
+}
+
+bool post(const Launch &launch, void **arguments) {
+  std::lock_guard lock(posting);
+  const Permit *permit = mailbox.posted - collected < LETTERS ? permit_for(launch) : nullptr;
+  if (!permit) return false;
+  Letter &letter = mailbox.letters[mailbox.posted % LETTERS] = {permit->number, launch.site};
+  for (size_t each = 0; each < permit->parameter_count; ++each) {
+    if (!arguments || !arguments[each]) return false;
+    memcpy(letter.arguments + permit->parameters[each].offset, arguments[each], permit->parameters[each].size);
+  }
+  __atomic_store_n(&mailbox.posted, mailbox.posted + 1, __ATOMIC_RELEASE);
+  return true;
 }
 
 __attribute__((destructor)) void finish() {
@@ -178,10 +277,39 @@ struct Forward<words, Result(Arguments...)> {
   }
 };
 
+cudaError_t post_or_call(uint32_t call, const Launch &launch, void **arguments) {
+  if (post(launch, arguments)) return cudaSuccess;
+  uint64_t packed[8] = {}, *at = put(put(put(packed, launch.function), launch.grid), launch.block);
+  at = put(put(put(at, arguments), launch.shared), launch.stream);
+  return (cudaError_t)exchange(call, launch.flags, packed, at - packed, &launch);
+}
+
+__thread const void *configured_at;  // where the <<<...>>> stands that a stub of nvcc's is launching
+
+template <int call, int flags>
+cudaError_t launch_configured(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared,
+                              cudaStream_t stream) {
+  return post_or_call(call, {kernel, configured_at, grid, block, shared, stream, flags}, arguments);
+}
+
+template <int call, int flags>
+cudaError_t launch_named(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared,
+                         cudaStream_t stream) {
+  return post_or_call(call, {kernel, __builtin_return_address(0), grid, block, shared, stream, flags}, arguments);
+}
+
+// A permit is given only to a thread with no error, and any call that fails ends it.
+template <int call, int flags>
+cudaError_t last_error() {
+  if (std::lock_guard lock(posting); held && held->epoch == epoch) return cudaSuccess;
+  return (cudaError_t)exchange(call, flags, nullptr, 0);
+}
+
 struct Configuration {
   dim3 grid, block;
   size_t shared;
   cudaStream_t stream;
+  const void *site;
 };
 
 // A launch's arguments are evaluated after its <<<...>>>, and may launch kernels themselves.
@@ -192,10 +320,8 @@ __thread int depth;
 }  // namespace
 
 // Only an indirect function lets a template's instance be exported under a name of our choice.
-#define FORWARD(symbol, name, call, flags, words)                               \
-  extern "C" __attribute__((visibility("hidden"))) void *resolve_##symbol() {   \
-    return (void *)&Forward<words, decltype(name)>::function<call, flags>;      \
-  }                                                                             \
+#define EXPORT(symbol, ...)                                                                                \
+  extern "C" __attribute__((visibility("hidden"))) void *resolve_##symbol() { return (void *)&__VA_ARGS__; } \
   void export_##symbol() __asm__(#symbol) __attribute__((ifunc("resolve_" #symbol)));
 
 #define REFUSE(symbol)                    \
@@ -206,7 +332,7 @@ static int refuse(const char *name) { return exchange(REFUSAL, 0, (uint64_t *)&n
 
 extern "C" unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
   if (depth == DEEPEST) give_up("launches are nested too deeply in each other's arguments");
-  configurations[depth++] = {grid, block, shared, stream};
+  configurations[depth++] = {grid, block, shared, stream, __builtin_return_address(0)};
   return 0;
 }
 
@@ -214,6 +340,7 @@ extern "C" cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_
   if (!depth) return cudaErrorMissingConfiguration;
   Configuration &top = configurations[--depth];
   *grid = top.grid, *block = top.block, *shared = top.shared, *(cudaStream_t *)stream = top.stream;
+  configured_at = top.site;
   return cudaSuccess;
 }
 

@@ -13,7 +13,7 @@ from cuda.pathfinder import find_nvidia_header_directory
 
 from wholeprog.cache import cache_key, cached
 from wholeprog.compiler.results import compiler_versions
-from wholeprog.cuda import server
+from wholeprog.cuda import mailbox, server
 from wholeprog.cuda.abi import RUNTIME_MAJOR
 from wholeprog.cuda.api import CALLS
 from wholeprog.cuda.host import FRAMES
@@ -26,6 +26,17 @@ _HEADERS = ("cuda_runtime_api.h", "cuda.h", "cuda_gl_interop.h", "cuda_egl_inter
 _DECLARED = re.compile(r"CUDA(?:RT)?API +(cu\w+) *\(")
 _RENAMED = re.compile(r"(?m)^ *#define +cu\w+ +(?:__CUDA(?:RT)?_API_(PT[DS][SZ])\()?(cu\w+)")
 _NATIVE = {"cudaCreateChannelDesc"}
+_SHARED_CONSTANTS = (
+    (server, ("ATTEND", "FINISH", "REFUSAL", "IN_HOST_FUNCTION", "HAS_PERMIT")),
+    (mailbox, ("LETTERS", "LETTER_ARGUMENT_BYTES", "LETTER_PARAMETERS")),
+)
+# These are forwarded only when the thread holds no permit that serves.
+_SHORTCUTS = {
+    "cudaLaunchKernel": "launch_named",
+    "__cudaLaunchKernel": "launch_configured",
+    "cudaGetLastError": "last_error",
+    "cudaPeekAtLastError": "last_error",
+}
 
 
 def install(folder: Path) -> None:
@@ -33,7 +44,7 @@ def install(folder: Path) -> None:
     constants = {
         "FRAMES": FRAMES,
         "SOCKET_VARIABLE": f'"{SOCKET_VARIABLE}"',
-        **{name: getattr(server, name) for name in ("ATTEND", "FINISH", "REFUSAL", "IN_HOST_FUNCTION")},
+        **{name: getattr(module, name) for module, names in _SHARED_CONSTANTS for name in names},
     }
     source = "".join(f"#define {name} {value}\n" for name, value in constants.items())
     source += Path(__file__).with_name("libcudart.cpp").read_text()
@@ -54,7 +65,8 @@ def _exports(headers: str) -> Iterator[str]:
         for symbol in sorted({name, name + suffixes.get(name, "")}):
             if name in answered:
                 number, words = answered[name]
-                yield f"FORWARD({symbol}, {name}, {number}, {server.PER_THREAD * (symbol != name)}, {words})"
+                function = _SHORTCUTS.get(name, f"Forward<{words}, decltype({name})>::function")
+                yield f"EXPORT({symbol}, {function}<{number}, {server.PER_THREAD * (symbol != name)}>)"
             else:
                 yield f"#undef {symbol}\nREFUSE({symbol})"
 
@@ -72,7 +84,7 @@ def shared_library(name: str, source: str) -> bytes:
 def _build(name: str, source: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="wholeprog-") as folder:
         Path(folder, "library.cpp").write_text(source)
-        options = ["-std=c++17", "-w", "-shared", "-fPIC", "-pthread", f"-I{_include_folder()}"]
+        options = ["-std=c++17", "-w", "-O1", "-shared", "-fPIC", "-pthread", f"-I{_include_folder()}"]
         linking = [f"-Wl,-soname,{name},--default-symver", "-ldl"]
         run_host_compiler([*options, "library.cpp", *linking, "-o", "library"], Path(folder))
         return Path(folder, "library").read_bytes()

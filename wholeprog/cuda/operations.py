@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from wholeprog.cuda.abi import Shape
 from wholeprog.cuda.blocks import MemoryBlock, Origin
@@ -36,6 +39,27 @@ class QueuedLaunch:
     shape: LaunchShape
     arguments: bytes
     attributes: Mapping[int, bytes]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PostedLaunches:
+    """Launches in one stream. Each is the model that its entry in `kinds` names, with its own arguments."""
+
+    models: Sequence[QueuedLaunch]
+    kinds: NDArray[np.intp]
+    arguments: NDArray[np.uint8]
+
+    def __len__(self) -> int:
+        return len(self.kinds)
+
+    @property
+    def origin(self) -> Origin:
+        return self.launch(0).origin
+
+    def launch(self, position: int) -> QueuedLaunch:
+        model = self.models[self.kinds[position]]
+        arguments = self.arguments[position, : len(model.arguments)].tobytes()
+        return QueuedLaunch(model.origin, model.function, model.shape, arguments, model.attributes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,4 +162,6 @@ class Timestamp:
     nanoseconds: int = 0
 
 
-Operation: TypeAlias = QueuedLaunch | QueuedCopy | QueuedFill | HostCall | Allocate | Free | Timestamp
+Operation: TypeAlias = (
+    QueuedLaunch | PostedLaunches | QueuedCopy | QueuedFill | HostCall | Allocate | Free | Timestamp
+)

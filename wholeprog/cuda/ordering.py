@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import TypeAlias
 
-from wholeprog.cuda.operations import Operation
+from wholeprog.cuda.operations import Operation, PostedLaunches
 
 # Operations are numbered from 1 as they are issued, and each joins a lane whose operations are all in order.
 # A clock holds, for each lane, the number of the last operation that is known to come before.
@@ -23,13 +23,24 @@ def later(one: Clock, other: Clock) -> Clock:
 
 @dataclass(slots=True, eq=False)
 class Issued:
-    """An operation that the program has asked for. `place` names its stream or graph, for reports."""
+    """An operation that the program has asked for. `place` names its stream or graph, for reports.
+
+    Posted launches take a number each, and `number` is the last.
+    """
 
     operation: Operation
     place: str
     number: int
     lane: int
     clock: Clock
+
+    def single(self, position: int) -> Issued:
+        """One of the posted launches."""
+        posted = self.operation
+        assert isinstance(posted, PostedLaunches)
+        return replace(
+            self, operation=posted.launch(position), number=self.number - len(posted) + 1 + position
+        )
 
     def follows(self, earlier: Issued) -> bool:
         return earlier.lane < len(self.clock) and self.clock[earlier.lane] >= earlier.number
@@ -49,7 +60,7 @@ class Lanes:
 
     def issue(self, operation: Operation, place: str, after: Clock) -> Issued:
         """A lane is taken again once its end is known, so there are only as many as may overlap."""
-        self.count = number = self.count + 1
+        self.count = number = self.count + (len(operation) if isinstance(operation, PostedLaunches) else 1)
         if not self._exact:
             self.ends = (number,)
             return Issued(operation, place, number, 0, self.ends)

@@ -22,10 +22,10 @@ from wholeprog.errors import Error
 
 # Requests that are no function of the API, and the flags of a request.
 ATTEND, FINISH, REFUSAL = range(0xFFFF_FFF0, 0xFFFF_FFF3)
-PER_THREAD, IN_HOST_FUNCTION = 1, 2
+PER_THREAD, IN_HOST_FUNCTION, HAS_PERMIT = 1, 2, 4
 
-_REQUEST = struct.Struct(f"II{8 * FRAMES}s")
-_GREETING = struct.Struct("3q7Q")
+_REQUEST = struct.Struct(f"IIQQ{8 * FRAMES}s")
+_GREETING = struct.Struct("3q8Q")
 _CREDENTIALS = struct.Struct("3i")
 _LONGEST_REQUEST = 512
 # What NVIDIA's own runtime and libraries first ask of a driver, where a script has started them.
@@ -110,20 +110,23 @@ class Server:
 def _converse(caller: Caller) -> None:
     thread, context = caller.thread, caller.context
     while request := thread.recv(_LONGEST_REQUEST):
-        number, flags, frames = _REQUEST.unpack_from(request)
+        number, flags, posted, epoch, frames = _REQUEST.unpack_from(request)
         if number == ATTEND:
             assert caller.host.attendant
             caller.host.attendant.set_result(thread.dup())
             return
         call = CALLS[number] if number < len(CALLS) else _OURS[number]
         caller.origin, caller.per_thread = Origin(call.name, frames), bool(flags & PER_THREAD)
+        caller.epoch, caller.permit = None if flags & HAS_PERMIT else epoch, b""
         with context.lock:
+            if not context.backlog.closed:
+                context.mailbox.collect(posted, epoch)
             result = _answer(caller, call, call.arguments.unpack_from(request, _REQUEST.size), flags)
             if printed := context.backlog.engine.printed:
                 text = bytes(printed)
                 printed.clear()
                 run_on(thread, caller.host.greeting.print, caller.host.place(thread, text), len(text))
-        thread.send(REPLY.pack(0, result, 0, 0, 0, 0, 0) if result else _SUCCESS)
+        thread.send(REPLY.pack(0, result, 0, 0, 0, 0, 0) if result else _SUCCESS + caller.permit)
 
 
 def _answer(caller: Caller, call: ApiCall, arguments: tuple[object, ...], flags: int) -> int | None:

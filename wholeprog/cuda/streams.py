@@ -54,12 +54,17 @@ class Streams:
         return later(stream.clock, self._blocking)
 
     def enqueue(self, stream: CudaStream, work: Work, after: Clock = START) -> None:
+        if not stream.capture:
+            self._backlog.make_room()
+        self.add(stream, work, after)
+
+    def add(self, stream: CudaStream, work: Work, after: Clock = START) -> None:
+        """Unlike `enqueue`, this never waits, however long the queue."""
         if capture := stream.capture:
             if capture.invalidated:
                 raise CudaError(Status.StreamCaptureInvalidated)
             capture.tails[stream.handle] = [capture.graph.add(work, capture.tails[stream.handle])]
             return
-        self._backlog.make_room()
         stream.clock = self._issue(work, stream.name, later(self.clock_of(stream), after))
         if not stream.flags & NON_BLOCKING:
             self._blocking = later(self._blocking, stream.clock)

@@ -28,6 +28,7 @@ from wholeprog.cuda.abi import (
 from wholeprog.cuda.api.calls import call
 from wholeprog.cuda.context import Caller, CudaFunction
 from wholeprog.cuda.operations import LaunchShape, QueuedLaunch
+from wholeprog.cuda.streams import CudaStream
 from wholeprog.encoding import targets
 from wholeprog.errors import PlanError
 from wholeprog.regions.kernel import KernelImage
@@ -162,11 +163,23 @@ def _send(caller: Caller, launch: QueuedLaunch, handle: int) -> None:
         caller.streams.wait(stream.clock)
 
 
+def _permit_more(caller: Caller, launch: QueuedLaunch, stream: CudaStream) -> None:
+    """A thread that holds a permit answers cudaGetLastError by itself, so it must have no error to tell."""
+    context, function = caller.context, caller.function(launch.function)
+    if caller.epoch is None or caller.last_error or stream.capture or context.settings.sees_every_launch:
+        return
+    if function.can_be_posted:
+        spans = function.arguments.spans
+        caller.permit = context.mailbox.permit(launch, spans, stream, caller.epoch, caller.note_error)
+
+
 @call
 def cudaLaunchKernel(
     caller: Caller, function: int, grid: Dim3Bytes, block: Dim3Bytes, arguments: int, shared: int, stream: int
 ) -> None:
-    _send(caller, make_launch(caller, function, grid, block, shared, arguments), stream)
+    launch = make_launch(caller, function, grid, block, shared, arguments)
+    _send(caller, launch, stream)
+    _permit_more(caller, launch, caller.stream(stream))
 
 
 @call
