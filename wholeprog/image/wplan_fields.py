@@ -40,6 +40,7 @@ from wholeprog.image.symbols import (
     TableName,
     VariableSymbol,
 )
+from wholeprog.image.wplan_differences import best_order, packed_differences, unpacked_differences
 from wholeprog.plan.declarations import ScalarBound, ScalarDeclaration, Terms
 from wholeprog.plan.parameters import PART_SIZES
 from wholeprog.regions.kernel import Parameter, Resources, SourceLine
@@ -65,7 +66,7 @@ def description_fields(description: Description) -> Fields:
         **{name: getattr(description, name) for name in _PLAIN},
         "target": description.target.name,
         "anchors": description.anchors,
-        "recipes": [recipe_fields(recipe) for recipe in description.recipes],
+        "recipes": [recipe_fields(recipe, smooth=True) for recipe in description.recipes],
         "label_recipe": recipe_fields(description.label_recipe),
         "labels": [label._asdict() for label in description.labels],
         "kernels": [_kernel_fields(kernel) for kernel in description.kernels],
@@ -148,11 +149,12 @@ def sites_from(fields: Any) -> Sites:
     )
 
 
-def recipe_fields(recipe: Recipe) -> list[Fields]:
-    return [_block_fields(block) for block in recipe.blocks]
+def recipe_fields(recipe: Recipe, *, smooth: bool = False) -> list[Fields]:
+    """With `smooth`, a long table is kept as differences where those are smaller."""
+    return [_block_fields(block, smooth) for block in recipe.blocks]
 
 
-def _block_fields(block: Block) -> Fields:
+def _block_fields(block: Block, smooth: bool) -> Fields:
     rest: Fields
     match block:
         case Literal():
@@ -160,13 +162,16 @@ def _block_fields(block: Block) -> Fields:
         case Zeros():
             kind, rest = layout.ZEROS, {}
         case Repeated():
-            edits = [_edit_fields(edit) for edit in block.edits]
+            edits = [_edit_fields(edit, smooth) for edit in block.edits]
             kind, rest = (
                 layout.REPEATED,
-                {"count": block.count, "record": recipe_fields(block.record), "edits": edits},
+                {"count": block.count, "record": recipe_fields(block.record, smooth=smooth), "edits": edits},
             )
         case Excerpt():
-            kind, rest = layout.EXCERPT, {"start": block.start, "whole": recipe_fields(block.whole)}
+            kind, rest = (
+                layout.EXCERPT,
+                {"start": block.start, "whole": recipe_fields(block.whole, smooth=smooth)},
+            )
     return {"kind": kind, "size": block.size, "rest": rest}
 
 
@@ -191,7 +196,7 @@ def _block(fields: Any) -> Block:
     return block
 
 
-def _edit_fields(edit: Edit) -> Fields:
+def _edit_fields(edit: Edit, smooth: bool) -> Fields:
     rest: Fields
     match edit:
         case Delta():
@@ -202,10 +207,15 @@ def _edit_fields(edit: Edit) -> Fields:
         case Shift():
             kind, rest = layout.SHIFT, {"amount": edit.amount % (1 << 64)}
         case Frames() | SomeFrames():
-            kind = layout.FRAMES
-            rest = {"columns": edit.rows.shape[1], "rows": edit.rows.astype(f"<u{edit.size}").tobytes()}
+            rows = edit.rows.astype(f"<u{edit.size}")
+            kind, rest = layout.FRAMES, {"columns": rows.shape[1], "rows": rows.tobytes()}
             if isinstance(edit, SomeFrames):
                 kind, rest["passes"] = layout.SOME_FRAMES, edit.passes.astype("<i8").tobytes()
+            elif smooth and (order := best_order(rows)):
+                kind, rest = (
+                    layout.SMOOTH_FRAMES,
+                    rest | {"order": order, "rows": packed_differences(rows, order)},
+                )
     return {"kind": kind, "size": edit.size, "sites": sites_fields(edit.sites), "rest": rest}
 
 
@@ -219,6 +229,10 @@ def _edit(fields: Any) -> Edit:
         case layout.FRAMES | layout.SOME_FRAMES:
             rows = np.frombuffer(rest.rows, f"<u{size}").astype(np.uint64).reshape(-1, rest.columns)
             return frames(sites, size, rows, np.frombuffer(rest.passes, "<i8") if "passes" in rest else None)
+        case layout.SMOOTH_FRAMES:
+            return Frames(
+                sites, size, unpacked_differences(rest.rows, size, rest.columns, rest.order).astype(np.uint64)
+            )
     return Shift(sites, size, rest.amount)
 
 

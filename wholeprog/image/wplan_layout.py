@@ -1,7 +1,7 @@
 """The .wplan format, as construct layouts. docs/wplan.md describes it. Integers are little-endian.
 
 A released version never changes. Version 2 is version 1 followed by named extensions, which
-wplan_extensions.py lists, and it has one more kind of edit.
+wplan_extensions.py lists, and it has two more kinds of edit.
 """
 
 from __future__ import annotations
@@ -51,12 +51,13 @@ _TERMS = list_of(Struct("name" / TEXT, "factor" / ZigZag))
 # `gaps` holds i64s: the first start, then each start less the one before.
 SITES = Struct("gaps" / BLOB, "dims" / list_of(Struct("count" / VarInt, "stride" / VarInt)))
 
-DELTA, SHIFT, FRAMES, SOME_FRAMES = 1, 2, 3, 4
+DELTA, SHIFT, FRAMES, SOME_FRAMES, SMOOTH_FRAMES = 1, 2, 3, 4, 5
 _EDITS = {
     DELTA: Struct("deltas" / BLOB, "divisor" / VarInt, "modulus" / VarInt),
     SHIFT: Struct("amount" / Int64ul),
     FRAMES: Struct("columns" / VarInt, "rows" / BLOB),  # each value is `size` bytes
     SOME_FRAMES: Struct("columns" / VarInt, "rows" / BLOB, "passes" / BLOB),  # each pass is an i64
+    SMOOTH_FRAMES: Struct("columns" / VarInt, "order" / Int8ul, "rows" / BLOB),  # see wplan_differences.py
 }
 _EDIT = Struct("kind" / Int8ul, "size" / Int8ul, "sites" / SITES, "rest" / Switch(this.kind, _EDITS, Refused))
 
