@@ -98,6 +98,8 @@ class Writer:
 
     def compute(self, rng, body, depth):
         forms = [form for form in variants() if not (depth and form.opcode.endswith(WHOLE_WARP))]
+        # The two chips round their tensor sums differently, so HMMA has tests of its own.
+        forms = [form for form in forms if form.opcode != "HMMA"]
         lines = []
         while len(lines) < 3:
             line = computation(rng, rng.choice(variants()[rng.choice(forms)]))
