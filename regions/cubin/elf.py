@@ -6,6 +6,7 @@ import io
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 from wholeprog.errors import FileError, PlanError
@@ -99,9 +100,18 @@ class Elf:
                 yield ElfRelocation(offset, kind, self.symbol(number), *addend)
 
 
-def read_elf(data: bytes) -> Elf:
-    from elftools.elf.elffile import ELFFile
+@cache
+def _layouts() -> Any:
+    """pyelftools' structs alone. Its ELFFile brings a DWARF reader along, which takes 40 ms to import."""
+    from elftools.elf.structs import ELFStructs
 
+    structs = ELFStructs(little_endian=True, elfclass=64)
+    structs.create_basic_structs()
+    structs.create_advanced_structs(e_machine="EM_CUDA")
+    return structs
+
+
+def read_elf(data: bytes) -> Elf:
     if not ELF_MAGIC.startswith(data[:4]):
         raise FileError(f"not a cubin: it starts with {data[:8]!r}, and a cubin is an ELF file")
     if len(data) < _HEADER_BYTES:
@@ -109,16 +119,16 @@ def read_elf(data: bytes) -> Elf:
     if data[4:6] != _LITTLE_ENDIAN_64:
         raise FileError("not a cubin: the ELF file is not 64-bit and little-endian")
     try:
-        file = ELFFile(io.BytesIO(data))
-        _check_header(file.header, len(data))
-        sections = _read_sections(file, memoryview(data))
+        header = _layouts().Elf_Ehdr.parse(data[:_HEADER_BYTES])
+        _check_header(header, len(data))
+        sections = _read_sections(header, memoryview(data))
     except PlanError:
         raise
     except Exception as error:  # on a damaged file pyelftools raises many kinds besides its own
         raise damaged(f"its {len(data):,} bytes do not hold the ELF headers ({error})") from error
     by_name = {section.name: section for section in sections}
-    abi_version = file.header["e_ident"]["EI_ABIVERSION"]
-    return Elf(abi_version, file.header["e_flags"], sections, by_name, _read_symbols(sections, by_name))
+    abi_version = header["e_ident"]["EI_ABIVERSION"]
+    return Elf(abi_version, header["e_flags"], sections, by_name, _read_symbols(sections, by_name))
 
 
 def _check_header(header: Any, size: int) -> None:
@@ -142,11 +152,11 @@ def _check_header(header: Any, size: int) -> None:
         raise damaged(f"its headers end at byte {end:,}, and it has {size:,}")
 
 
-def _read_sections(file: Any, data: memoryview) -> list[ElfSection]:
+def _read_sections(file_header: Any, data: memoryview) -> list[ElfSection]:
     """Only the headers are parsed: pyelftools' section objects would follow links that may be damaged."""
-    file.stream.seek(file.header["e_shoff"])
-    headers = [file.structs.Elf_Shdr.parse_stream(file.stream) for _ in range(file.header["e_shnum"])]
-    names = bytes(_section_bytes(headers[file.header["e_shstrndx"]], data))
+    table = io.BytesIO(data[file_header["e_shoff"] :])
+    headers = [_layouts().Elf_Shdr.parse_stream(table) for _ in range(file_header["e_shnum"])]
+    names = bytes(_section_bytes(headers[file_header["e_shstrndx"]], data))
     return [
         ElfSection(
             number=number,

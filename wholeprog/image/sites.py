@@ -129,6 +129,12 @@ class Words:
         ]
 
 
+def distinct(numbers: NDArray[Any]) -> NDArray[Any]:
+    """As np.unique, which hashes where a sort is quicker, and takes 20 ms to import masked arrays first."""
+    rising = np.sort(numbers, axis=None, kind="stable")
+    return rising[np.append(True, rising[1:] != rising[:-1])] if len(rising) else rising
+
+
 def spread(dims: Dims) -> Offsets:
     """sum(i * stride) for every i of every dimension: an array with one axis each."""
     total = np.zeros((), np.int64)

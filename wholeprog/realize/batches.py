@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from wholeprog.encoding.semaphores import SEMAPHORE_BYTES
 from wholeprog.errors import PlanError
-from wholeprog.image.sites import Dims, Offsets, spread
+from wholeprog.image.sites import Dims, Offsets, distinct, spread
 from wholeprog.image.symbols import BatchLoop, BatchSymbol
 from wholeprog.plan.submissions import (
     AppendBatches,
@@ -53,7 +53,7 @@ class PlacedBatch:
     @cached_property
     def distinct_shifts(self) -> Offsets:
         """What its passes add to the references."""
-        return np.unique(spread(self.sweep)) + self.least_shift
+        return distinct(spread(self.sweep)) + self.least_shift
 
     def semaphores(self) -> Offsets:
         strides = tuple((each.count, each.source.semaphore_stride) for each in self.loop.path())
@@ -161,7 +161,7 @@ class Batches:
         profiles = sorted({each.profile for each in self.placed if each.profile is not None})
         if not profiles:
             return
-        taken = np.unique(np.concatenate([each.semaphores().reshape(-1) for each in self.placed]))
+        taken = distinct(np.concatenate([each.semaphores().reshape(-1) for each in self.placed]))
         for profile in profiles:
             ordinals = np.flatnonzero(
                 self._covered([each for each in self.placed if each.profile == profile])
@@ -189,7 +189,7 @@ class Batches:
             for each in self.placed
             if each.batch.references
         ]
-        return np.unique(np.concatenate([np.zeros(0, np.int64), *firsts]))
+        return distinct(np.concatenate([np.zeros(0, np.int64), *firsts]))
 
     def cuts(self) -> Offsets:
         """The ordinals at which some reference starts or ends, rising."""
@@ -199,7 +199,7 @@ class Batches:
             for part in each.batch.references
             for end in (part.start, part.stop)
         ]
-        return np.unique(np.concatenate([np.array([0, self.launch_count]), *ends]))
+        return distinct(np.concatenate([np.array([0, self.launch_count]), *ends]))
 
     def check_one_successor(self) -> None:
         """Refuse submissions that follow one launch with two others, where none counts as one."""

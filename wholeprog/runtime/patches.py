@@ -23,7 +23,7 @@ from wholeprog.encoding import methods
 from wholeprog.encoding.gpfifo import ENTRY, MAX_SEGMENT_BYTES, SIZE, gpfifo_entry
 from wholeprog.encoding.methods import HeaderKind
 from wholeprog.encoding.targets import round_up
-from wholeprog.image.sites import Offsets, Sites
+from wholeprog.image.sites import Offsets, Sites, distinct
 from wholeprog.runtime.channel import Channel, Submission, Submittable, Uses
 from wholeprog.runtime.memory import Allocation, DeviceHeap, MemoryRequest
 
@@ -100,7 +100,7 @@ class WordPatch:
 
 def _lines(sites: Sites, most: int) -> tuple[Offsets, int]:
     """The sites' flat indices in equal rows of at most `most`, and the bytes between a row's neighbours."""
-    steps = np.unique(np.diff(sites.starts))
+    steps = distinct(np.diff(sites.starts))
     axes = [*sites.dims, (len(sites.starts), int(steps[0]) if len(steps) == 1 else 0)]
     usable = [count if 0 < stride < 1 << 31 else 0 for count, stride in axes]
     axis, numbers = int(np.argmax(usable)), np.arange(sites.count).reshape(sites.shape)

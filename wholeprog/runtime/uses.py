@@ -13,7 +13,7 @@ from wholeprog.errors import PlanError
 from wholeprog.image.description import LABEL_BYTES, Description
 from wholeprog.image.effects import Effects
 from wholeprog.image.recipe import expand
-from wholeprog.image.sites import Offsets
+from wholeprog.image.sites import Offsets, distinct
 from wholeprog.image.symbols import Anchor, Role
 from wholeprog.plan.effects import Use
 from wholeprog.plan.parameters import WORD_BYTES
@@ -55,7 +55,7 @@ class MemoryUses:
                 expand(
                     description.effect_recipe, window.view(np.uint8), (ordinals.start + shift) * LABEL_BYTES
                 )
-                found.update(np.unique(window).tolist())
+                found.update(distinct(window).tolist())
         return [description.effects[number] for number in found]
 
     @cached_property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Literal
 
 _FLOAT_NAMES = {16: "half", 32: "float", 64: "double"}
@@ -19,9 +19,9 @@ class Type:
     lanes: int = 0
 
     def vector(self, lanes: int) -> Type:
-        return Type(self.kind, self.bits, lanes)
+        return self if lanes == self.lanes else _shared_type(self.kind, self.bits, lanes)
 
-    @property
+    @cached_property
     def scalar(self) -> Type:
         return self.vector(0)
 
@@ -64,6 +64,9 @@ class Type:
         if self.bits == 32:
             (number,) = struct.unpack("f", struct.pack("f", number))
         return "0x" + struct.pack(">d", number).hex()
+
+
+_shared_type = cache(Type)  # so that each type spells its text once
 
 
 def unsigned(bits: int) -> Type:

@@ -123,6 +123,8 @@ class Value:
         """A pointer advances by bytes."""
         if self.type != POINTER:
             return _arithmetic(self, other, "add", "add", "fadd")
+        if isinstance(other, int):  # a member's offset, which is most of all that is written
+            return compute(POINTER, f"getelementptr i8, {self}, i64 {S64.spell(other)}") if other else self
         offset = as_value(other, S64)
         if offset.known == 0:
             return self
