@@ -90,8 +90,9 @@ def build(path: Path, target: Target, options: str | None, folder: Path) -> Serv
         libraries = [str(folder / RUNTIME_NAME), *theirs, *map(str, ours)]
         run_host_compiler([f"{program}.o", *libraries, "-pthread", "-o", str(program)], Path.cwd())
     except CompileError as error:
-        if used := _BEYOND_HANDLES.search(str(error)):
-            raise _needs_closed_library(name, "cublas", used[1]) from None
+        if used := _BEYOND_HANDLES.findall(str(error)):  # a function says more than a type or a constant
+            named = min(used, key=lambda each: each.isupper() or each.endswith("_t"))
+            raise _needs_closed_library(name, "cublas", named) from None
         if needed := _NEEDS_CLOSED.search(str(error)):
             raise _needs_closed_library(name, next(filter(None, needed.groups()))) from None
         raise CompileError(f"building {name} for {target} failed:\n{error}") from None

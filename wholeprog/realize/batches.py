@@ -53,7 +53,7 @@ class PlacedBatch:
     @cached_property
     def distinct_shifts(self) -> Offsets:
         """What its passes add to the references."""
-        return distinct(spread(self.sweep)) + self.least_shift
+        return distinct(spread(self.sweep) + self.least_shift)
 
     def semaphores(self) -> Offsets:
         strides = tuple((each.count, each.source.semaphore_stride) for each in self.loop.path())

@@ -27,6 +27,7 @@ int main() {
     printf("%g\n", __bfloat162float(*x));
 #ifdef COMPUTE
     float sum;
+    cublasOperation_t operation = CUBLAS_OP_T;
     cublasSasum(first, 1, (float *)x, 1, &sum);
 #endif
     return cublasDestroy(first) || cublasDestroy(second) || cublasLtDestroy(light);
