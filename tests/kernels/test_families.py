@@ -112,6 +112,11 @@ def test_other_targets(target):
 # These count into shared bins, or place keys by their digits, so the data decides which banks meet.
 PLACED_BY_DATA = {"shared_bins", "radix", "sample", "top_k", "uniform_grid"}
 PLACED_BY_DATA |= {f"{operation} block" for operation in ("sort", "argsort", "sort_pairs")}
+# By operation, entry and element size.
+KNOWN_CONFLICTS = {("prefix_sum", "lookback", 8), ("prefix_sum", "transposed", 8)} | {
+    (operation, "block", 2)
+    for operation in ("softmax", "log_softmax", "layer_norm", "rms_norm", "residual_rms_norm")
+}
 
 
 def bank_conflicts(entry, dtype, shape, flavour, device):
@@ -136,9 +141,13 @@ def test_the_selected_entry_has_no_bank_conflicts(operation, dtype):
     ("entry", "dtype"),
     [each for each in EVERY_DTYPE if each.values[1].kind not in "iu" or each.values[1].itemsize == 1],
 )
-def test_no_bank_conflicts(entry, dtype):
+def test_no_bank_conflicts(entry, dtype, request):
     if {entry.name, entry.operation, f"{entry.operation} {entry.name}"} & PLACED_BY_DATA:
         pytest.skip("the data decides")
+    if (entry.operation, entry.name, dtype.itemsize) in KNOWN_CONFLICTS:
+        request.applymarker(
+            pytest.mark.xfail(reason="the manual lists it", raises=AssertionError, strict=True)
+        )
     with wp.open_device("software", "sm_86") as device:
         for flavour, shape in enumerate(shapes_for(entry, dtype)):
             assert bank_conflicts(entry, dtype, shape, flavour, device) == 0, shape

@@ -26,6 +26,8 @@ def random_shape(operation, rng):
             size = math.exp(rng.uniform(0, math.log(most + 1)))
             near_a_power = 2 ** round(math.log2(size)) + int(rng.integers(-1, 2))
             shape.append(min(max(rng.choice([int(size), near_a_power, int(size) // 8 * 8]).item(), 1), most))
+        if operation == "block_scaled_matmul":  # its rows are whole blocks
+            shape[2] = -(-shape[2] // 32) * 32
         if math.prod(shape) <= MOST_WORK and (operation != "top_k" or shape[1] <= shape[0]):
             return tuple(shape)
 
@@ -38,7 +40,8 @@ def verify_repeated(function, case, device, rng, **more):
         if not isinstance(value, Out | np.ndarray):
             return value
         array = value.start() if isinstance(value, Out) else value
-        lead, tail = rng.choice([0, 0, 0, 1, 2, 4, 16], 2) * (4 if array.dtype == np.uint8 else 1)
+        packed = array.dtype == np.uint8 or array.dtype.name.startswith("float8")
+        lead, tail = rng.choice([0, 0, 0, 1, 2, 4, 16], 2) * (4 if packed else 1)
         rows[name] = np.concatenate([junk(array.dtype, lead), array.ravel(), junk(array.dtype, tail)])
         span = slice(int(lead), int(lead) + array.size)
         if isinstance(value, Out):

@@ -16,7 +16,7 @@ TYPED = """
     add argmax cat clamp cumsum div.floor_rounding div.trunc_rounding eq fmod index_put matmul
     max.reduction_with_dim
     mean nn.functional.conv2d nn.functional.layer_norm nn.functional.linear pow prod remainder scatter_add
-    scatter_reduce.amin sign softmax sort sum to topk var where
+    scatter_reduce.amin sign softmax sum to var where
 """.split()  # noqa: SIM905
 
 
@@ -50,3 +50,19 @@ def test_other_dtypes(opinfo, name):
     verdicts = {dtype: opinfo.verdict_on(name, dtype, count=3, target="sm_121") for dtype in dtypes}
     assert {dtype: each.detail for dtype, each in verdicts.items() if each and each.outcome == "wrong"} == {}
     assert verdicts[torch.bfloat16].outcome == "right", verdicts[torch.bfloat16].detail
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64, torch.uint8], ids=str)
+def test_ties_in_sort_and_topk(opinfo, dtype):
+    """PyTorch promises no order among equal values, except in a stable sort."""
+    x = torch.randint(0, 20, (3, 900), generator=torch.Generator().manual_seed(0)).to(dtype)
+
+    def results(x):
+        return [*x.sort(), *x.topk(70), *x.sort(stable=True, descending=True)]
+
+    found = opinfo.run_exported(opinfo.export(opinfo.Function(results), (x,)), x, target="sm_121")
+    expected = results(x)
+    for values, indices, wanted in zip(found[::2], found[1::2], expected[::2], strict=True):
+        assert torch.equal(values, wanted) and torch.equal(x.gather(1, indices), wanted)
+        assert all(len(row.unique()) == len(row) for row in indices)
+    assert torch.equal(found[-1], expected[-1])

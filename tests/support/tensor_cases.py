@@ -76,7 +76,8 @@ CASES = {
         lambda m, a, b: m.erfc(a) + m.erfinv(b / 4) + m.hypot(a, b) * m.rsqrt(1 + a * a) + m.copysign(a, b),
         [(37,)] * 2,
     ),
-    "rounding": Case(lambda m, a, b: m.rint(3 * a) * b + m.trunc(3 * b) + m.fmod(4 * a, b), [(37,)] * 2),
+    # A product with 4 is exact, so no dtype rounds it across a step.
+    "rounding": Case(lambda m, a, b: m.rint(4 * a) * b + m.trunc(4 * b) + m.fmod(4 * a, b), [(37,)] * 2),
     "floor_ceil": Case(lambda m, a, b: m.floor(3 * a) * b + m.ceil(3 * b), [(37,)] * 2),
     "minimum_maximum": Case(lambda m, a, b, c: m.minimum(a, b) + 3 * m.maximum(b, c), [(37,)] * 3),
     "clip": Case(lambda m, a, b: m.clip(a, b * 0.1 - 0.5, b * 0.1 + 0.5), [(37,)] * 2),

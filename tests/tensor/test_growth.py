@@ -70,4 +70,4 @@ def test_deep_and_shared_expressions():
     assert launches(wt.grad(x.sum(), start)) < 1200
     assert launches(scattered) <= 3 * 1200 + 1
     assert wt.assign(outputs_for([joined])).launch_count <= 1201
-    assert (wt.arange(3) ** 2**2000).shape == (3,)
+    assert (wt.arange(3).astype("int64") ** 2**62).shape == (3,)

@@ -8,6 +8,7 @@ import pytest
 import wholeprog as wp
 import wholeprog.tensor as wt
 from tests.support.tensors import TARGETS, buffer, evaluate
+from wholeprog.dtypes import is_float
 from wholeprog.tensor.dtypes import TENSOR_DTYPES
 
 ARITHMETIC = ["add", "sub", "mul", "floordiv", "mod", "lt", "le", "eq", "ne", "gt", "ge"]
@@ -16,7 +17,7 @@ QUICK = ("float16", "float32", "int32", "uint8")
 
 
 def edges(dtype):
-    if dtype.kind == "f":
+    if is_float(dtype):
         return np.array([0, -0.0, 1, -1, 0.1, 7.5, -3, 1000, np.inf, -np.inf, np.nan], dtype)
     limits = np.iinfo(dtype)
     return [*np.array([0, 1, -1, 2, 7, -7, 100]).astype(dtype).tolist(), limits.min, limits.max]
@@ -35,12 +36,12 @@ def edges(dtype):
     ids=str,
 )
 def test_exact_operations_match_numpy_on_edge_values(dtype, target):
-    names = ARITHMETIC + ["truediv"] * (dtype.kind == "f") + BITWISE * (dtype.kind != "f")
+    names = ARITHMETIC + ["truediv"] * (is_float(dtype)) + BITWISE * (not is_float(dtype))
 
     def results(m, a, b):
         unary = [-a, abs(a), m.floor(a), m.ceil(a), a**2, a.astype(bool), a.astype(np.float32)]
         both = [getattr(operator, name)(a, b) for name in names] + [m.maximum(a, b), m.minimum(a, b)]
-        return unary + both + ([] if dtype.kind == "f" else [~a, a**7])
+        return unary + both + ([] if is_float(dtype) else [~a, a**7])
 
     a, b = np.meshgrid(*[np.array(edges(dtype), dtype)] * 2)
     found = evaluate(*results(wt, wt.asarray(buffer("a", a)), wt.asarray(buffer("b", b))), target=target)

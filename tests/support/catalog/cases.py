@@ -267,8 +267,11 @@ def batched_matmul(name, draw, flavour, batch, *sizes):
 def vector_product(name, draw, flavour, rows, columns):
     shapes = [(rows, columns), (columns,)] if name == "matvec" else [(rows,), (rows, columns)]
     operands = factors(draw, flavour, *shapes)
-    options, out = epilogue(draw, flavour, np.matmul(*map(exact, operands)))
-    return Case(*operands, out, ulps=32, **options)
+    sums = np.matmul(*map(exact, operands))
+    options, out = epilogue(draw, flavour, sums)
+    # A bounded activation shrinks the results, and not the error of the sums before it.
+    shrunk = np.abs(sums).max(initial=1) * options.get("scale", 1) / np.abs(out.expected).max(initial=1)
+    return Case(*operands, out, ulps=32 * max(shrunk, 1), **options)
 
 
 @case(
@@ -312,13 +315,14 @@ def attended(q, k, v, **options):
     return attention_weights(q, k, **options) @ np.repeat(exact(v), len(q) // max(len(v), 1), 0)
 
 
-def attention_gradients(q, k, v, upstream, **options):
-    """Those of q, k, v and the scores."""
+def attention_gradients(q, k, v, upstream, result=None, **options):
+    """Those of q, k, v and the scores. `result` is the rounded one, where the kernel is given that."""
     weights, sharing = attention_weights(q, k, **options), len(q) // max(len(k), 1)
     q, upstream = exact(q), exact(upstream)
     all_k, all_v = (np.repeat(exact(each), sharing, 0) for each in (k, v))
     slopes = upstream @ all_v.mT
-    by_score = weights * (slopes - (weights * slopes).sum(-1, keepdims=True))
+    parts = weights * slopes if result is None else upstream * exact(result)
+    by_score = weights * (slopes - parts.sum(-1, keepdims=True))
     by_dot = by_score * (options.get("scale") or max(q.shape[-1], 1) ** -0.5)
     by_k, by_v = (
         each.reshape(len(k), sharing, *each.shape[1:]).sum(1)
@@ -367,7 +371,7 @@ def attention(name, draw, flavour, heads, queries, keys, depth):
     else:
         upstream = draw(*expected.shape)
         operands = q, k, v, expected.astype(draw.dtype), upstream
-        *results, by_score = attention_gradients(q, k, v, upstream, **options)
+        *results, by_score = attention_gradients(q, k, v, upstream, operands[3], **options)
         ulps *= 2
         if "bias" in options:
             options = options | {"bias_gradient": Out(options["bias"].dtype, by_score)}
