@@ -77,7 +77,8 @@ template <int WIDTH, class T> INLINE const T* staged(const T* vector, T* place, 
 // Layer norm where CENTRED, and otherwise RMS norm, of x or of x + residual, which then goes to `total`.
 // `residual`, `weight` and `bias` may be null.
 template <class T, bool CENTRED, int GROUP, bool CACHED, int WIDTH, class Real = Wide<T>>
-__global__ void __launch_bounds__(THREADS<GROUP>)
+__global__ void __launch_bounds__(THREADS<GROUP>,
+                                  sizeof(T) == 2 && GROUP == WARP)  // else ptxas spills for one more block
     normalize(const T* x, const T* residual, const T* weight, const T* bias, T* out, T* total, int rows,
               int columns, int block_rows, Real epsilon) {
     constexpr int GROUPS = THREADS<GROUP> / GROUP;
